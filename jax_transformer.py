@@ -4,7 +4,8 @@
 
 It needs only tpu_utils.py. The folder gpt2_extras adds flags, saving and OpenAI's weights.
 
-1 variables, 2 GPT-2, 3 the training step, 4 the training loop, 5 sampling, 6 the whole job.
+    Part one, what GPT-2 is:   1 variables, 2 the model, 3 learning. You can stop there.
+    Part two, making it run:   4 the step, 5 the loop, 6 sampling, 7 looking inside, 8 the whole job
 
 An array's name ends in its axes (a style, like the variable context, from joschu's jax-exp):
 
@@ -15,6 +16,7 @@ An array's name ends in its axes (a style, like the variable context, from josch
 
 import math
 import sys
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -32,6 +34,7 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import UserError, require  # require(ok, message) raises UserError unless ok
 
+# ==== PART ONE: WHAT GPT-2 IS ====================================================================
 # ---- 1. Variables -------------------------------------------------------------------------------
 
 
@@ -51,22 +54,13 @@ class Config:
 
     def __post_init__(self) -> None:
         for name in "n_vocab", "n_ctx", "n_embd", "n_head", "n_layer", "init_std":
-            require(getattr(self, name) > 0, f"--{name.replace('_', '-')} must be above 0")
-        require(self.n_embd % self.n_head == 0, f"--n-head must divide --n-embd ({self.n_embd})")
-        require(0 <= self.dropout < 1, "--dropout must be at least 0 and below 1")
-        require(self.dtype in ("float32", "bfloat16"), "--dtype must be float32 or bfloat16")
-
-
-class Shortcuts(NamedTuple):
-    """Faster ways to nearly the same numbers. Only `train_step` and `score` take any."""
-
-    blocked: bool = False  # take long contexts in blocks: see `blocked_attention`
-    flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
-    rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
+            require(getattr(self, name) > 0, f"{name} must be above 0")
+        require(self.n_embd % self.n_head == 0, f"n_head must divide n_embd ({self.n_embd})")
+        require(0 <= self.dropout < 1, "dropout must be at least 0 and below 1")
+        require(self.dtype in ("float32", "bfloat16"), "dtype must be float32 or bfloat16")
 
 
 Variables = dict[str, Any]  # path -> array, as in {"h.0.mlp.c_fc.weight": ...}
-Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
 
 # Each random thing is a function of the seed, one of these purposes, and a step or a path. So no
 # purpose disturbs another, and a run can resume without any generator's state.
@@ -86,13 +80,13 @@ class VariableContext:
     variables: Variables = field(default_factory=dict)
     seed: int | None = None
     path: str = ""
+    key_b: Array | None = None  # in training, a random key (a seed, to JAX) for each row's dropout
 
-    # The rest is for one caller each, and does nothing unless that caller sets it.
-    key_b: Array | None = None  # training: a random key for each row turns `dropout` on
-    cache: Cache | None = None  # sampling: the keys and values of earlier tokens,
-    start: Array | int = 0  # and how many of those there are
-    watch: Callable[[str, Array], Array] | None = None  # `activations`: is shown each `mark`
-    shortcuts: Shortcuts = Shortcuts()
+    # Hooks for part two. They do nothing unless they are set, so ignore them for now.
+    cache: "Cache | None" = None  # what attention remembers of earlier tokens
+    start: Array | int = 0  # how many tokens come before those that we are given
+    watch: Callable[[str, Array], Array] | None = None  # is shown each `mark`
+    shortcuts: "Shortcuts" = field(default_factory=lambda: Shortcuts())
 
     def scope(self, name: str) -> "VariableContext":
         """The same variables, seen from one level further in."""
@@ -114,11 +108,11 @@ class VariableContext:
         return jax.device_put(W) if isinstance(W, np.ndarray) else W  # from NumPy to the device
 
     def mark(self, name: str, X: Array) -> Array:
-        """Return X, and give it a path by which `activations` can fetch it or replace it."""
+        """Return X. This hook, too, is for later: `activations` can fetch X or replace it."""
         return X if self.watch is None else self.watch(self.path + name, X)
 
 
-# ---- 2. GPT-2 -----------------------------------------------------------------------------------
+# ---- 2. The model -------------------------------------------------------------------------------
 # Activations have `config.dtype`. bfloat16 halves the memory traffic and is what a TPU multiplies,
 # but keeps only three digits. So the weights, and every long sum, stay in float32.
 
@@ -129,7 +123,7 @@ def gelu(X: Array) -> Array:
 
 
 def norm(cx: VariableContext, X_btd: Array) -> Array:
-    """Give each position mean 0 and variance 1, then a learned gain and bias."""
+    """Layer norm: give each position mean 0 and variance 1, then a learned gain and bias."""
     gain_d = cx.get_variable("weight", X_btd.shape[-1:], mean=1.0)
     bias_d = cx.get_variable("bias", X_btd.shape[-1:])
     centred_btd = X_btd - X_btd.mean(-1, keepdims=True, dtype=jnp.float32)
@@ -138,20 +132,15 @@ def norm(cx: VariableContext, X_btd: Array) -> Array:
     return (unit_btd * gain_d + bias_d).astype(X_btd.dtype)
 
 
-def _matmul(cx: VariableContext, X: Array, W: Array, dtype: Any = None) -> Array:
-    """X @ W. The result has X's dtype, or else `dtype`."""
-    rows = X.reshape(-1, X.shape[-1]) if cx.shortcuts.flat else X
-    product = jnp.matmul(rows, W.astype(X.dtype), preferred_element_type=dtype)
-    return product.reshape(*X.shape[:-1], -1)
-
-
 def dense(cx: VariableContext, X: Array, n_out: int, residual: bool = False) -> Array:
     """X @ weight + bias, along the last axis."""
     # 2 * n_layer `residual` outputs get added up. Start each smaller, and the sum stays in scale.
     std = cx.config.init_std / math.sqrt(2 * cx.config.n_layer if residual else 1)
     weight = cx.get_variable("weight", (X.shape[-1], n_out), std=std)
     bias = cx.get_variable("bias", (n_out,))
-    return _matmul(cx, X, weight) + bias.astype(X.dtype)
+    rows = X.reshape(-1, X.shape[-1]) if cx.shortcuts.flat else X  # for now, read this as X
+    product = (rows @ weight.astype(X.dtype)).reshape(*X.shape[:-1], n_out)
+    return (product + bias).astype(X.dtype)  # added in float32: the bias's gradient is a long sum
 
 
 def dropout(cx: VariableContext, X: Array) -> Array:
@@ -161,60 +150,31 @@ def dropout(cx: VariableContext, X: Array) -> Array:
     keep = 1 - cx.config.dropout
 
     def on_one_row(key: Array, row: Array) -> Array:
-        key = tpu_utils.fold_key(key, cx.path)  # so that each place in the model has its own mask
+        # A mask for each scope. For a second dropout in one scope, pass it cx.scope("another").
+        key = tpu_utils.fold_key(key, cx.path)
         return jnp.where(jax.random.bernoulli(key, keep, row.shape), row / keep, 0)
 
     return jax.vmap(on_one_row)(cx.key_b, X)  # vmap: a loop over the first axis, done at once
 
 
 def attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """softmax(Q K' / sqrt(k)) V: each position takes a weighted mean of the values up to itself."""
-    scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk, K_bhsk) / math.sqrt(Q_bhtk.shape[-1])
+    """softmax(Q K' / sqrt(k)) V: a query takes a mean of the values, weighted by their keys."""
+    Q_bhtk = Q_bhtk / math.sqrt(Q_bhtk.shape[-1])
+    scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk, K_bhsk).astype(jnp.float32)
     T, S = scores_bhts.shape[2:]
-    visible_ts = np.arange(S) <= cx.start + np.arange(T)[:, None]  # no looking ahead
-    scores_bhts = jnp.where(visible_ts, scores_bhts.astype(jnp.float32), -jnp.inf)
-    probabilities_bhts = cx.mark("probabilities", jax.nn.softmax(scores_bhts))
-    kept_bhts = dropout(cx.scope("from_0"), probabilities_bhts.astype(V_bhsk.dtype))  # query 0 on
-    return kept_bhts @ V_bhsk
-
-
-def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """The same, faster on a TPU, for training on long contexts. Edit both or neither."""
-    T, width = Q_bhtk.shape[2:]
-    Q_bhtk = Q_bhtk / math.sqrt(width)
-    # With a column of ones beside the values, one product gives the softmax's totals as well.
-    V1_bhsk = jnp.concatenate([V_bhsk, jnp.ones_like(V_bhsk[..., :1])], axis=-1)
-    means = []
-    # Half of all scores are in the masked future. A block of queries needs no key after its last.
-    size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
-    for first in range(0, T, size):
-        last = min(first + size, T)
-        scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk[:, :, first:last], K_bhsk[:, :, :last])
-        visible_ts = np.arange(last) <= np.arange(first, last)[:, None]
-        scores_bhts = jnp.where(visible_ts, scores_bhts.astype(jnp.float32), -jnp.inf)
-        # Less the largest, exp cannot overflow. It cancels out, so the gradient may ignore it.
-        top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
-        weights_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
-        sums_bhtk, totals_bht1 = jnp.split(weights_bhts @ V1_bhsk[:, :, :last], [width], axis=-1)
-        if cx.config.dropout:  # it thins the sums, but not the totals
-            sums_bhtk = dropout(cx.scope(f"from_{first}"), weights_bhts) @ V_bhsk[:, :, :last]
-        means.append(sums_bhtk / totals_bht1)  # dividing comes last, when there are fewer numbers
-    return jnp.concatenate(means, axis=2)
+    distance_ts = cx.start + np.arange(T)[:, None] - np.arange(S)  # how far back s lies from t
+    visible_ts = distance_ts >= 0  # the causal mask: no looking ahead
+    scores_bhts = jnp.where(visible_ts, scores_bhts, -jnp.inf)
+    # The softmax. Less the largest, exp cannot overflow. That cancels out, so it needs no gradient.
+    top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
+    odds_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
+    probabilities_bhts = cx.mark("probabilities", odds_bhts / odds_bhts.sum(-1, keepdims=True))
+    return dropout(cx.scope(f"from_{cx.start}"), probabilities_bhts) @ V_bhsk
 
 
 def _split_heads(X_btd: Array, n_head: int) -> Array:
     B, T, D = X_btd.shape
     return X_btd.reshape(B, T, n_head, D // n_head).swapaxes(1, 2)
-
-
-def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
-    """In sampling, which has one row: put the new keys or values after the old, and return all."""
-    if cx.cache is None:
-        return new_bhtk
-    old_hsk = cx.cache.get(cx.path + name, new_bhtk[0])  # none yet: `empty_cache` wants shapes
-    all_hsk = jax.lax.dynamic_update_slice_in_dim(old_hsk, new_bhtk[0], cx.start, axis=1)
-    cx.cache[cx.path + name] = all_hsk
-    return all_hsk[None]
 
 
 def attn(cx: VariableContext, X_btd: Array) -> Array:
@@ -224,9 +184,9 @@ def attn(cx: VariableContext, X_btd: Array) -> Array:
     Q_bhtk = cx.mark("queries", _split_heads(Q_btd, cx.config.n_head))
     K_bhtk = cx.mark("keys", _split_heads(K_btd, cx.config.n_head))
     V_bhtk = cx.mark("values", _split_heads(V_btd, cx.config.n_head))
-    K_bhsk = _remember(cx, "keys", K_bhtk)
+    K_bhsk = _remember(cx, "keys", K_bhtk)  # for now, read this as K_bhsk = K_bhtk
     V_bhsk = _remember(cx, "values", V_bhtk)
-    attend = blocked_attention if cx.shortcuts.blocked and T > 256 else attention
+    attend = blocked_attention if cx.shortcuts.blocked else attention  # and this as `attention`
     A_bhtk = cx.mark("heads", attend(cx, Q_bhtk, K_bhsk, V_bhsk))
     A_btd = A_bhtk.swapaxes(1, 2).reshape(B, T, D)
     return dropout(cx, dense(cx.scope("c_proj"), A_btd, D, residual=True))
@@ -240,7 +200,7 @@ def mlp(cx: VariableContext, X_btd: Array) -> Array:
 
 
 def block(cx: VariableContext, X_btd: Array) -> Array:
-    """Positions talk to each other, then each thinks by itself. Both only add to X."""
+    """Positions talk to each other, then each thinks alone. Both add to X, the residual stream."""
     with jax.named_scope(cx.path + "attn"):  # a label in profiles, nothing more
         X_btd = X_btd + attn(cx.scope("attn"), norm(cx.scope("ln_1"), X_btd))
     with jax.named_scope(cx.path + "mlp"):
@@ -249,7 +209,7 @@ def block(cx: VariableContext, X_btd: Array) -> Array:
 
 
 def embed(cx: VariableContext, X_bt: Array) -> Array:
-    """A vector for each token, plus one for where it stands."""
+    """The embedding: a vector for each token, plus one for where it stands."""
     config, T = cx.config, X_bt.shape[1]
     require(T <= config.n_ctx, f"{T} tokens do not fit a context of {config.n_ctx}")
     token_vd = cx.get_variable("wte.weight", (config.n_vocab, config.n_embd), std=config.init_std)
@@ -262,16 +222,20 @@ def embed(cx: VariableContext, X_bt: Array) -> Array:
 def unembed(cx: VariableContext, X_btd: Array) -> Array:
     """How well each position matches each token's vector: one table reads and writes tokens."""
     token_vd = cx.get_variable("wte.weight", (cx.config.n_vocab, cx.config.n_embd))
-    # GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5.
+    if X_btd.dtype == jnp.bfloat16:
+        # GPT-2's logits lie near -100, too far out for three digits. No softmax notices this shift.
+        token_vd = token_vd - jax.lax.stop_gradient(token_vd.mean(0))
+    X_btd = norm(cx.scope("ln_f"), X_btd)
     dtype = X_btd.dtype if cx.shortcuts.rounded else jnp.float32
-    logits_btv = _matmul(cx, norm(cx.scope("ln_f"), X_btd), token_vd.T, dtype)
+    logits_btv = jnp.inner(X_btd, token_vd.astype(X_btd.dtype), preferred_element_type=dtype)
     return cx.mark("logits", logits_btv.astype(jnp.float32))
 
 
 def transformer(cx: VariableContext, X_bt: Array) -> Array:
     """Token ids in; out come, for each position, float32 logits of the token after it."""
     # Unless told, TPUs and recent GPUs round float32 to fewer digits before they multiply.
-    with jax.default_matmul_precision("highest" if cx.config.dtype == "float32" else "default"):
+    insist = cx.config.dtype == "float32" and not cx.shortcuts.trusting
+    with jax.default_matmul_precision("highest" if insist else "default"):
         X_btd = embed(cx, X_bt)
         for i in range(cx.config.n_layer):
             layer: Callable[[Array], Array] = partial(block, cx.scope(f"h.{i}"))
@@ -281,44 +245,26 @@ def transformer(cx: VariableContext, X_bt: Array) -> Array:
         return unembed(cx, X_btd)
 
 
-def _checked(config: Config, ids: Any) -> Any:
-    """JAX does not check indices: an id out of range would give a wrong row or NaN, no error."""
-    ids = np.asarray(ids)
-    valid = ids.size and ids.dtype.kind in "iu" and 0 <= ids.min() and ids.max() < config.n_vocab
-    require(valid, f"tokens must be one or more integer ids from 0 to {config.n_vocab - 1}")
-    return ids.astype(np.int32, copy=False)
+# ---- 3. Learning --------------------------------------------------------------------------------
+# X_bt holds the inputs, and Y_bt the target that should follow each. A Y of -1 is no target.
 
 
-def activations(
-    config: Config,
-    variables: Variables,
-    X_bt: Any,
-    edits: dict[str, Callable[[Array], Array]] | None = None,
-) -> dict[str, Array]:
-    """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
-    found, edits = {}, edits or {}
-
-    def watch(path: str, X: Array) -> Array:
-        found[path] = jnp.asarray(edits[path](X), X.dtype) if path in edits else X
-        return found[path]
-
-    if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
-        X_bt = _checked(config, X_bt)
-    transformer(VariableContext(replace(config, remat=False), variables, watch=watch), X_bt)
-    require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
-    return found
+def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
+    """The surprise at each target, in nats: -log of exp(its logit) / sum(exp(logits))."""
+    is_target_btv = Y_bt[..., None] == np.arange(logits_btv.shape[-1])
+    target_bt = logits_btv.sum(-1, where=is_target_btv)  # on a TPU, faster than indexing
+    return jnp.where(Y_bt >= 0, jax.nn.logsumexp(logits_btv, axis=-1) - target_bt, 0)
 
 
-# ---- 3. The training step -----------------------------------------------------------------------
+def surprises(cx: VariableContext, X_bt: Array, Y_bt: Array) -> Array:
+    """What we measure. Every score comes from here, whatever you do to `loss`."""
+    return cross_entropy(transformer(cx, X_bt), Y_bt)
 
 
 def loss(cx: VariableContext, X_bt: Array, Y_bt: Array) -> Array:
-    """The mean surprise, in nats, at the targets Y after the inputs X. A Y of -1 is padding."""
+    """What training lowers: the mean surprise. Add to it what you like."""
     logits_btv = transformer(cx, X_bt)
-    # The target's probability is exp(its logit) / sum(exp(logits)), and surprise is -log of that.
-    is_target_btv = Y_bt[..., None] == np.arange(cx.config.n_vocab)
-    target_bt = logits_btv.sum(-1, where=is_target_btv)  # on a TPU, faster than indexing
-    surprise_bt = jax.nn.logsumexp(logits_btv, axis=-1) - target_bt
+    surprise_bt = cross_entropy(logits_btv, Y_bt)
     return surprise_bt.mean(where=Y_bt >= 0)
 
 
@@ -349,8 +295,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name in "steps", "batch_size", "lr", "clip", "accumulate":
-            require(getattr(self, name) > 0, f"--{name.replace('_', '-')} must be above 0")
-        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "--beta1 and --beta2 must be below 1")
+            require(getattr(self, name) > 0, f"{name} must be above 0")
+        require(0 <= self.beta1 < 1 and 0 <= self.beta2 < 1, "beta1 and beta2 must be below 1")
 
 
 class TrainState(NamedTuple):
@@ -400,14 +346,46 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
     return TrainState(step, variables, mean, square), {"grad_norm": grad_norm, "lr": lr}
 
 
-def _gradient_in_parts(cx: VariableContext, batch: Batch, parts: int) -> tuple[Array, Variables]:
-    """`gradient`, a part of the rows at a time, so that only one part's activations take memory."""
+# That is all of GPT-2. The first call of `loss`, with a seed, makes the variables, and `init_state`
+# makes a state of them. From then on one update is two lines, which part two's `train_step` runs:
+#
+#     value, grads = gradient(VariableContext(config, state.variables), X_bt, Y_bt)
+#     state, metrics = adamw(state, grads, recipe)
+
+
+# ==== PART TWO: MAKING IT RUN ====================================================================
+# ---- 4. The training step -----------------------------------------------------------------------
+
+
+class Shortcuts(NamedTuple):
+    """Faster ways to nearly the same numbers. Only the compiled functions below take any."""
+
+    blocked: bool = False  # call `attention` on a few queries at a time
+    flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
+    rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
+    trusting: bool = False  # a CPU's float32 is exact anyway, and can be slower if we insist
+
+
+def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
+    """Half of all scores lie in the masked future. Give a block of queries no key past its last."""
+    size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
+    blocks = []
+    for first in range(0, Q_bhtk.shape[2], size):
+        last = first + size
+        Q, K, V = Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]
+        blocks.append(attention(replace(cx, start=first), Q, K, V))
+    return jnp.concatenate(blocks, axis=2)
+
+
+def _summed_gradient(cx: VariableContext, batch: Batch, parts: int) -> tuple[Array, Variables]:
+    """`gradient` times the number of targets. Only one part of the rows takes memory at a time."""
 
     # scan is `for part in zip(*pieces): total, _ = add(total, part)`, with `add` compiled once.
     def add(total: Any, part: Any) -> Any:
         X_bt, Y_bt, key_b = part
-        more = gradient(replace(cx, key_b=key_b), X_bt, Y_bt)
-        total = jax.tree.map(lambda A, B: A + B / parts, total, more)
+        means = gradient(replace(cx, key_b=key_b), X_bt, Y_bt)
+        count = (Y_bt >= 0).sum()  # parts can differ in this, and the mean of no targets is NaN
+        total = jax.tree.map(lambda A, M: A + jnp.where(count > 0, count * M, 0), total, means)
         return total, None  # scan would stack a second result, one for each part
 
     pieces = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (*batch, cx.key_b))
@@ -419,16 +397,18 @@ def _gradient_in_parts(cx: VariableContext, batch: Batch, parts: int) -> tuple[A
 def loss_and_gradients(
     state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh
 ) -> tuple[Array, Variables]:
-    """`gradient`, on all the devices that `mesh` lists: each takes some rows, with no padding."""
+    """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
     shortcuts = Shortcuts(blocked=True, flat=mesh.devices.flat[0].platform == "cpu", rounded=True)
 
     def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
         key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
         cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
-        return _gradient_in_parts(cx, rows, recipe.accumulate)
+        return _summed_gradient(cx, rows, recipe.accumulate)
 
     key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
-    return tpu_utils.data_parallel(on_one_device, mesh)(state.variables, batch, key)
+    sums = tpu_utils.data_parallel(on_one_device, mesh)(state.variables, batch, key)
+    targets_a_device = jnp.maximum((batch[1] >= 0).sum(), 1) / mesh.size
+    return jax.tree.map(lambda A: A / targets_a_device, sums)
 
 
 def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
@@ -454,15 +434,32 @@ def train_step(
     return state, {"loss": value, **metrics}
 
 
-# ---- 4. The training loop -----------------------------------------------------------------------
-# `tokens` is a text as one long row of ids: a NumPy array, or a Corpus, which reads like one.
+# ---- 5. The training loop -----------------------------------------------------------------------
+# `tokens` is a text as one long row of ids: a list, an array, or a Corpus, which reads like one.
+
+
+def _checked(config: Config, ids: Any, ndim: int = 2, lowest: int = 0) -> Any:
+    """JAX does not check indices: an id out of range would give a wrong row or NaN, no error."""
+    shape = "one row" if ndim == 1 else "rows of one length, as in [[1, 2], [3, 4]],"
+    wanted = f"tokens must be {shape} of integer ids from {lowest} to {config.n_vocab - 1}"
+    try:
+        ids = np.asarray(ids)
+    except ValueError:
+        raise UserError(wanted) from None
+    require(ids.ndim == ndim and ids.size and ids.dtype.kind in "iu", f"{wanted}: encode a text")
+    require(lowest <= ids.min() and ids.max() < config.n_vocab, wanted)
+    return ids.astype(np.int32, copy=False)
+
+
+def _indexable(config: Config, tokens: Any) -> Any:
+    is_plain = isinstance(tokens, Sequence) or getattr(tokens, "ndim", 1) != 1
+    return _checked(config, list(tokens), ndim=1) if is_plain else tokens
 
 
 def windows(config: Config, tokens: Any, starts_b: np.ndarray) -> Batch:
     """A row of inputs from each start, and the same row one token later as its targets."""
     positions_bt = starts_b[:, None] + np.arange(config.n_ctx + 1)
     rows_bt = _checked(config, tokens[np.minimum(positions_bt, len(tokens) - 1)])
-    require(rows_bt.ndim == 2, "tokens must be one row of ids")
     is_padding_bt = positions_bt[:, 1:] >= len(tokens)
     return rows_bt[:, :-1], np.where(is_padding_bt, -1, rows_bt[:, 1:])
 
@@ -474,6 +471,24 @@ def batch_starts(step: int, n_tokens: int, config: Config, recipe: Recipe) -> np
     first_share = np.random.default_rng([recipe.seed, _DATA]).random()
     share_b = (first_share + row_b * (math.sqrt(5) - 1) / 2) % 1
     return (share_b * (n_tokens - config.n_ctx)).astype(np.int64)
+
+
+def _batches(config: Config, recipe: Recipe, tokens: Any) -> tuple[Callable, Callable]:
+    """`load` and `items`, such that `load(items(step))` is a batch, with a row for each item."""
+    if not callable(tokens):
+        tokens = _indexable(config, tokens)
+        require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
+        starts = partial(batch_starts, n_tokens=len(tokens), config=config, recipe=recipe)
+        return partial(windows, config, tokens), starts
+
+    def load(row_b: np.ndarray) -> Batch:
+        X_bt, Y_bt = tokens(row_b)
+        X_bt, Y_bt = _checked(config, X_bt), _checked(config, Y_bt, lowest=-1)
+        shape = len(row_b), X_bt.shape[1]
+        require(X_bt.shape == Y_bt.shape == shape, f"X and Y must both have the shape {shape}")
+        return X_bt, Y_bt
+
+    return load, lambda step: step * recipe.batch_size + np.arange(recipe.batch_size)
 
 
 def plain_call(config: Config, variables: Variables, batch: Batch, seed: int | None = None) -> Any:
@@ -492,26 +507,24 @@ def train(
 ) -> Iterator[tuple[TrainState, Metrics]]:
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
 
+    For a task of your own, `tokens` can be a function from an array of row numbers to X_bt, Y_bt.
     A state is valid until you ask for the next, which overwrites it. `tpu_utils.to_host` copies.
     """
     mesh = mesh or tpu_utils.make_mesh()
     unit = mesh.size * recipe.accumulate
     require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
-    require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
-    load = partial(windows, config, tokens)
-    starts = partial(batch_starts, n_tokens=len(tokens), config=config, recipe=recipe)
+    load, items = _batches(config, recipe, tokens)
     if state is None:
         variables: Variables = {}
-        plain_call(config, variables, load(starts(0)), recipe.seed)
+        plain_call(config, variables, load(items(0)), recipe.seed)
         state = init_state(variables)
     state = tpu_utils.place(state, state_layout(state, recipe, mesh))
 
-    batch = tpu_utils.shard_rows(load, starts(int(state.step)), mesh)
     previous = None
     for step in range(int(state.step), recipe.steps):
+        batch = tpu_utils.shard_rows(load, items(step), mesh)
         state, metrics = train_step(state, batch, config, recipe, mesh)
-        # That returned at once, and the devices work on. Meanwhile we send them the next batch.
-        batch = tpu_utils.shard_rows(load, starts(step + 1), mesh)
+        # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up
         previous = metrics
         yield state, metrics
@@ -519,8 +532,9 @@ def train(
 
 @partial(jax.jit, static_argnames="config")
 def score(variables: Variables, X_bt: Array, Y_bt: Array, config: Config) -> Array:
-    """`loss`, compiled. By itself, jit splits the work among devices as the rows are split."""
-    return loss(VariableContext(config, variables, shortcuts=Shortcuts(blocked=True)), X_bt, Y_bt)
+    """The mean surprise. By itself, jit splits the work among devices as the rows are split."""
+    cx = VariableContext(config, variables, shortcuts=Shortcuts(blocked=True))
+    return surprises(cx, X_bt, Y_bt).mean(where=Y_bt >= 0)
 
 
 def rows_to_score(config: Config, mesh: Mesh) -> int:
@@ -537,21 +551,33 @@ def evaluate(
     stop: int | None = None,
     mesh: Mesh | None = None,
 ) -> float:
-    """The mean loss of corpus[start:stop], predicting every token but the first exactly once."""
-    tokens, mesh = corpus[start:stop], mesh or tpu_utils.make_mesh()
-    n_targets = len(tokens) - 1
-    require(n_targets > 0, "scoring needs at least 2 tokens")
+    """The mean surprise of corpus[start:stop], predicting each token but the first exactly once."""
+    tokens, mesh = _indexable(config, corpus)[start:stop], mesh or tpu_utils.make_mesh()
+    require(len(tokens) > 1, "scoring needs at least 2 tokens")
     offsets_b = config.n_ctx * np.arange(rows_to_score(config, mesh))
-    total = 0.0
-    for first in range(0, n_targets, len(offsets_b) * config.n_ctx):
+    means, counts = [], []
+    for first in range(0, len(tokens) - 1, len(offsets_b) * config.n_ctx):
         X_bt, Y_bt = tpu_utils.shard_rows(partial(windows, config, tokens), first + offsets_b, mesh)
-        count = min(X_bt.size, n_targets - first)  # of targets that are not padding
-        total += count * float(score(variables, X_bt, Y_bt, config))
-    return total / n_targets
+        if count := int((Y_bt >= 0).sum()):
+            means.append(float(score(variables, X_bt, Y_bt, config)))
+            counts.append(count)
+    return float(np.average(means, weights=counts))
 
 
-# ---- 5. Sampling --------------------------------------------------------------------------------
+# ---- 6. Sampling --------------------------------------------------------------------------------
 # A token's keys and values never change, so we keep them, and feed the model only what is new.
+
+Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
+
+
+def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
+    """In sampling, which has one row: put the new keys or values after the old, and return all."""
+    if cx.cache is None:
+        return new_bhtk
+    old_hsk = cx.cache.get(cx.path + name, new_bhtk[0])  # none yet: `empty_cache` wants shapes
+    all_hsk = jax.lax.dynamic_update_slice_in_dim(old_hsk, new_bhtk[0], cx.start, axis=1)
+    cx.cache[cx.path + name] = all_hsk
+    return all_hsk[None]
 
 
 class _Blank(VariableContext):
@@ -585,8 +611,10 @@ def decode_step(
 
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
     """
+    require(X_bt.ndim == 2 and len(X_bt) == 1, f"X_bt must have the shape (1, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
+    cx = replace(cx, shortcuts=Shortcuts(trusting=jax.default_backend() == "cpu"))
     return transformer(cx, X_bt)[0, length - 1], cache
 
 
@@ -630,7 +658,8 @@ def generate(
 ) -> Iterator[int]:
     """Yield the tokens that follow `prompt`."""
     require(temperature >= 0, "the temperature cannot be negative")
-    text = _checked(config, [int(token) for token in prompt] or [end]).tolist()
+    ids = [token if isinstance(token, str) else int(token) for token in prompt]
+    text = _checked(config, ids or [end], ndim=1).tolist()
     variables = jax.device_put(variables)
     cache = empty_cache(config, padded_length(len(text) + tokens, config))
     rng = np.random.default_rng([seed, _SAMPLE])
@@ -657,17 +686,43 @@ def generate(
         start, new = start + len(new), [token]
 
 
-# ---- 6. The whole job ---------------------------------------------------------------------------
+# ---- 7. Looking inside --------------------------------------------------------------------------
+
+
+def activations(
+    config: Config, variables: Variables, X_bt: Any, edits: dict[str, Callable] | None = None
+) -> dict[str, Array]:
+    """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
+    found, edits = {}, edits or {}
+
+    def watch(path: str, X: Array) -> Array:
+        found[path] = jnp.asarray(edits[path](X), X.dtype) if path in edits else X
+        if found[path].shape != X.shape:
+            warnings.warn(f"{path} had shape {X.shape}, and now {found[path].shape}", stacklevel=2)
+        return found[path]
+
+    if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
+        X_bt = _checked(config, X_bt)
+    transformer(VariableContext(replace(config, remat=False), variables, watch=watch), X_bt)
+    require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
+    return found
+
+
+# ---- 8. The whole job ---------------------------------------------------------------------------
 
 
 def train_and_sample(path: str | Path) -> None:
-    """Learn the bytes of a UTF-8 text, on all of this host's devices, and write some more."""
+    """Learn the bytes of a UTF-8 text, on all of this host's devices, and write some more.
+
+    The command line runs this only without gpt2_extras. With them, it calls `train` from there.
+    """
     tokens = np.frombuffer(Path(path).read_text("utf-8-sig").encode(), np.uint8)
     split = len(tokens) * 9 // 10  # we validate on the last tenth, and never train on it
     mesh = tpu_utils.make_mesh()
     config = Config(n_layer=1, n_ctx=48, init_std=0.09, dtype=tpu_utils.fast_dtype())
     batch_size = mesh.size * math.ceil(16 / mesh.size)
     recipe = Recipe(batch_size=batch_size, lr=0.009, beta1=0.6)
+    print(f"train_and_sample replaces some defaults, and has chosen\n{config}\n{recipe}")
     for step, (state, metrics) in enumerate(train(config, recipe, tokens[:split], mesh), 1):
         variables = state.variables
         if step % 100 == 0:  # looking at a number makes us wait for the devices, so do it seldom
@@ -690,9 +745,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         return cli.main(Lesson(globals()), words)
     words = words or [str(Path(__file__).parent / "data/shakespeare.txt")]
-    if len(words) > 1 or not Path(words[0]).is_file():
+    if len(words) > 1 or words[0].startswith("-") or words[0] in ("train", "sample", "eval"):
         sys.exit("error: name one text file, or for more, copy the folder gpt2_extras here too")
     try:
+        require(Path(words[0]).is_file(), "there is no file of that name")
         train_and_sample(words[0])
     except (UserError, UnicodeDecodeError, OSError) as error:
         sys.exit(f"error: {words[0]}: {error}")
@@ -701,6 +757,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 def __getattr__(name: str) -> Any:
     offered = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer save_model say"
     return tpu_utils.from_extras(name, offered, globals())
+
+
+def __dir__() -> list[str]:
+    return list({*globals(), *__getattr__("__all__")})
 
 
 if __name__ == "__main__":

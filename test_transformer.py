@@ -9,8 +9,10 @@ so run them on an edited copy, here mine.py:
 import importlib
 import math
 import os
+import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +100,8 @@ def test_the_first_call_creates_gpt2s_variables_at_gpt2s_scale():
     assert W["h.0.mlp.c_fc.weight"].std() == pytest.approx(0.02, rel=0.05)
     for path in "h.0.mlp.c_proj.weight", "h.1.attn.c_proj.weight":
         assert W[path].std() == pytest.approx(0.02 / 2, rel=0.05)
+    for path in "wte.weight", "wpe.weight", "h.1.attn.c_attn.weight":
+        assert W[path].std() == pytest.approx(0.02, rel=0.05)
     assert not np.array_equal(W["h.0.mlp.c_fc.weight"], W["h.1.mlp.c_fc.weight"])
 
 
@@ -126,7 +130,64 @@ def test_a_frozen_context_names_the_path_of_a_mistake():
         cx.get_variable("weight", (17,))
 
 
-# ---- GPT-2 ---------------------------------------------------------------------------------------
+def test_a_mistake_in_the_settings_names_its_field():
+    with pytest.raises(UserError, match="^n_head must divide n_embd"):
+        Config(n_head=5)
+    with pytest.raises(UserError, match="^batch_size must"):
+        Recipe(batch_size=0)
+
+
+# ---- The model -----------------------------------------------------------------------------------
+
+X_BTD = np.random.default_rng(3).standard_normal((2, 5, 16), np.float32)
+
+
+def in_scope(path):
+    """A context for the scope `path`, and its variables by the rest of their paths."""
+    W = random_variables()
+    own = {name.removeprefix(f"{path}."): A for name, A in W.items() if name.startswith(path)}
+    return VariableContext(TINY, W).scope(path), own
+
+
+@gpt2
+def test_gelu_is_the_tanh_form():
+    close(jt.gelu(X_BTD), jax.nn.gelu(X_BTD, approximate=True))
+
+
+@gpt2
+def test_norm_is_layer_norm():
+    cx, W = in_scope("ln_f")
+    for X in X_BTD, X_BTD / 1000:  # the second is small enough for epsilon to matter
+        close(jt.norm(cx, X), jax.nn.standardize(X, epsilon=1e-5) * W["weight"] + W["bias"])
+
+
+@gpt2
+def test_dense_is_a_product_and_a_bias():
+    cx, W = in_scope("h.0.mlp.c_fc")
+    close(jt.dense(cx, X_BTD, 64), X_BTD @ W["weight"] + W["bias"])
+
+
+@gpt2
+def test_attention_is_jaxs_own():
+    QKV = np.random.default_rng(0).standard_normal((3, 2, 4, 5, 8), np.float32)
+    for scale in 1, 30:  # at the second, a softmax that is written carelessly overflows
+        expected = jax.nn.dot_product_attention(*scale * QKV.swapaxes(2, 3), is_causal=True)
+        close(jt.attention(VariableContext(TINY), *scale * QKV), expected.swapaxes(1, 2))
+
+
+@gpt2
+def test_attn_mixes_the_answers_of_its_heads():
+    cx, W = in_scope("h.0.attn")
+    QKV = (X_BTD @ W["c_attn.weight"] + W["c_attn.bias"]).reshape(2, 5, 3, 2, 8)
+    heads = jax.nn.dot_product_attention(*np.moveaxis(QKV, 2, 0), is_causal=True)
+    close(jt.attn(cx, X_BTD), heads.reshape(2, 5, 16) @ W["c_proj.weight"] + W["c_proj.bias"])
+
+
+@gpt2
+def test_mlp_widens_bends_and_comes_back():
+    cx, W = in_scope("h.0.mlp")
+    hidden = jax.nn.gelu(X_BTD @ W["c_fc.weight"] + W["c_fc.bias"])
+    close(jt.mlp(cx, X_BTD), hidden @ W["c_proj.weight"] + W["c_proj.bias"])
 
 
 @gpt2
@@ -162,6 +223,48 @@ def test_dropout_keeps_the_mean_and_differs_by_row_and_place():
     assert jt.dropout(replace(cx, key_b=None), here) is here
 
 
+@gpt2
+@pytest.mark.parametrize("blocked", [False, True])
+def test_dropout_has_gpt2s_places_and_the_masks_of_saved_runs(blocked, monkeypatch):
+    config, seen = replace(ONE_LAYER, n_ctx=300, dropout=0.1), {}
+    cx = VariableContext(config, random_variables(config), shortcuts=jt.Shortcuts(blocked))
+    monkeypatch.setattr(jt, "dropout", lambda cx, X: seen.update({cx.path: X.shape[1:]}) or X)
+    jax.eval_shape(partial(jt.transformer, cx), random_batch(1, 300)[0])
+    blocks = {"from_0.": (2, 256, 256), "from_256.": (2, 44, 300)}
+    odds = blocks if blocked else {"from_0.": (2, 300, 300)}
+    outputs = dict.fromkeys(["", "h.0.attn.", "h.0.mlp."], (300, 16))
+    assert seen == outputs | {f"h.0.attn.{name}": shape for name, shape in odds.items()}
+
+
+def test_dropout_leaves_the_mean_of_blocked_attention_as_it_was():
+    QKV = np.random.default_rng(0).random((3, 1, 1, 300, 4), np.float32).repeat(64, axis=1)
+    cx = VariableContext(replace(TINY, n_head=1, dropout=0.2))
+    training = replace(cx, key_b=jax.random.split(jax.random.key(0), 64))
+    thinned = jax.jit(partial(jt.blocked_attention, training))(*QKV)
+    whole = jax.jit(partial(jt.attention, cx))(*QKV)
+    close(thinned.mean(0), whole[0], atol=0.15)
+    assert (thinned.std(0) > 0).all()
+
+
+def test_an_edit_to_attention_reaches_training_and_scoring_at_any_length(monkeypatch):
+    config = replace(ONE_LAYER, n_ctx=300)
+    W, batch, real = random_variables(config), random_batch(1, 300), jt.attention
+
+    def results():
+        jax.clear_caches()  # or the programs that were compiled before the edit would run
+        plain = jax.jit(partial(jt.surprises, VariableContext(config, W)))(*batch)
+        return plain, jt.score(W, *batch, config)
+
+    before, _ = results()
+    monkeypatch.setattr(jt, "attention", lambda cx, Q, K, V: real(cx, Q, K, V) + Q)
+    plain, scored = results()
+    close(scored, plain.mean())
+    assert abs(plain - before).max() > 0.1
+    trained, _ = raw_gradients(jt.init_state(W), batch, config, Recipe(), mesh_of(1))
+    close(trained, jax.jit(partial(jt.loss, VariableContext(config, W)))(*batch))
+    jax.clear_caches()
+
+
 def equations(jaxpr):
     for equation in jaxpr.eqns:
         yield equation
@@ -188,6 +291,36 @@ def test_bfloat16_is_for_matmuls_and_everything_delicate_is_float32():
         [numpy_surprises(W, TINY, np.r_[x, y[-1]]) for x, y in zip(X_bt, Y_bt, strict=True)]
     )
     assert metrics["loss"] == pytest.approx(exact, rel=0.01)
+
+
+@gpt2
+def test_bfloat16_scores_logits_that_lie_far_from_zero():
+    """As GPT-2's do: all its token vectors share a large part."""
+    W, ids = random_variables(), TOKENS[:17]
+    W["wte.weight"] += 30 * np.sign(W["ln_f.bias"])
+    W["wpe.weight"] -= 30 * np.sign(W["ln_f.bias"])
+    assert abs(numpy_gpt2(W, TINY, ids[:-1])).mean() > 100
+    cx = VariableContext(replace(TINY, dtype="bfloat16"), W)
+    found = jt.surprises(cx, ids[None, :-1], ids[None, 1:])
+    close(found[0], numpy_surprises(W, TINY, ids), atol=0.06)
+
+
+@gpt2
+def test_in_bfloat16_the_gradient_of_a_bias_is_summed_in_float32():
+    cx, X = VariableContext(TINY, {"weight": np.ones((1, 1), "f")}), jnp.ones((999, 1), "bfloat16")
+
+    def total(bias):
+        return jt.dense(replace(cx, variables=cx.variables | {"bias": bias}), X, 1).sum(dtype="f")
+
+    assert jax.grad(total)(jnp.zeros(1)).tolist() == [999]  # bfloat16 has no 999
+
+
+@gpt2
+def test_a_score_never_rounds_its_logits():
+    config = replace(ONE_LAYER, dtype="bfloat16")
+    traced = jax.make_jaxpr(partial(jt.score, config=config))(random_variables(), *random_batch())
+    products = [e for e in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
+    assert products[-1].outvars[0].aval.dtype == np.float32
 
 
 def test_float32_asks_for_float32_products_in_both_directions():
@@ -223,9 +356,24 @@ def test_knocking_out_a_head_is_like_cutting_its_weights():
         jt.activations(TINY, W, X_bt, {"h.2.residual": abs})
     with pytest.raises(UserError, match="0 to 256"):
         jt.activations(TINY, W, [[1, -1]])
+    for ids in [1, 2], [[1, 2], [3]]:
+        with pytest.raises(UserError, match="rows of one length"):
+            jt.activations(TINY, W, ids)
 
 
-# ---- The training step ---------------------------------------------------------------------------
+def test_an_edit_that_changes_a_shape_is_pointed_out_and_runs():
+    edits = {"h.0.residual": lambda X_btd: X_btd[:, :2]}
+    with pytest.warns(match=r"h.0.residual.*\(1, 5, 16\).*\(1, 2, 16\)"):
+        found = jt.activations(ONE_LAYER, random_variables(ONE_LAYER), [[1] * 5], edits)
+    assert found["logits"].shape == (1, 2, 257)
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+def test_cross_entropy_is_minus_the_log_of_the_targets_probability():
+    logits_btv = np.log([[[1, 3], [4, 1], [1, 1]]]) + 100
+    close(jt.cross_entropy(logits_btv, np.array([[1, 1, -1]])), -np.log([[3 / 4, 1 / 5, 1]]))
 
 
 @gpt2
@@ -234,7 +382,9 @@ def test_loss_matches_numpy_and_ignores_padding():
     expected = numpy_surprises(W, TINY, np.r_[X_bt[0], Y_bt[0, -1]])
     score = jax.jit(lambda Y_bt: jt.loss(VariableContext(TINY, W), X_bt, Y_bt))
     close(score(Y_bt), expected.mean())
-    close(score(np.where(np.arange(16) < 5, Y_bt, -1)), expected[:5].mean())
+    masked_bt = np.where(np.arange(16) < 5, Y_bt, -1)
+    close(score(masked_bt), expected[:5].mean())
+    close(jt.surprises(VariableContext(TINY, W), X_bt, masked_bt)[0], [*expected[:5], *[0] * 11])
 
 
 def test_the_gradient_predicts_a_small_change_of_the_loss():
@@ -282,12 +432,32 @@ def test_adamw_matches_numpy():
         close(metrics["grad_norm"], norm)
 
 
+@gpt2
+def test_the_two_lines_that_end_part_one_are_what_the_step_does():
+    source = Path(jt.__file__).read_text("utf-8").split("PART TWO")[0]
+    W, (X_bt, Y_bt), recipe = random_variables(ONE_LAYER), random_batch(), Recipe(warmup=0)
+    names = dict(config=ONE_LAYER, recipe=recipe, state=jt.init_state(W), X_bt=X_bt, Y_bt=Y_bt)
+    for line in re.findall(r"(?m)^#     (.+ = .+)", source):
+        exec(line, vars(jt).copy(), names)
+    state, metrics = jt.train_step(jt.init_state(W), (X_bt, Y_bt), ONE_LAYER, recipe, mesh_of(2))
+    close(metrics["loss"], names["value"])
+    close(state.variables["ln_f.weight"], names["state"].variables["ln_f.weight"])
+
+
+# ---- The training step ---------------------------------------------------------------------------
+
 raw_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4))
+
+
+def masked_batch():
+    """Its rows have from no targets to 16."""
+    X_bt, Y_bt = random_batch()
+    return X_bt, np.where(np.arange(16) < np.c_[[0, 2, 10, 16, 0, 0, 1, 16]], Y_bt, -1)
 
 
 @pytest.fixture(scope="module")
 def true_gradients():
-    score = jax.value_and_grad(lambda W: jt.loss(VariableContext(ONE_LAYER, W), *random_batch()))
+    score = jax.value_and_grad(lambda W: jt.loss(VariableContext(ONE_LAYER, W), *masked_batch()))
     return jax.jit(score)(random_variables(ONE_LAYER))
 
 
@@ -299,17 +469,37 @@ def test_raw_gradients_do_not_depend_on_how_the_work_is_cut(
 ):
     state, config = jt.init_state(random_variables(ONE_LAYER)), replace(ONE_LAYER, remat=remat)
     found = raw_gradients(
-        state, random_batch(), config, Recipe(accumulate=accumulate), mesh_of(devices)
+        state, masked_batch(), config, Recipe(accumulate=accumulate), mesh_of(devices)
     )
     jax.tree.map(close, found, true_gradients)
 
 
-def test_dropout_differs_by_step_but_not_with_accumulation_or_remat():
+def test_remat_and_accumulation_each_save_memory():
+    config = replace(TINY, n_vocab=4, n_layer=4, n_ctx=64)
+    state, X_bt = jt.init_state(random_variables(config)), np.zeros((32, 64), np.int32)
+
+    def traced(config, recipe):
+        step = partial(jt.loss_and_gradients, config=config, recipe=recipe, mesh=mesh_of(1))
+        return list(equations(jax.make_jaxpr(step)(state, (X_bt, X_bt)).jaxpr))
+
+    def largest(steps):
+        return max(out.aval.size for equation in steps for out in equation.outvars)
+
+    def softmaxes(steps):
+        return [equation.primitive.name for equation in steps].count("exp")
+
+    plain = traced(config, Recipe())
+    assert largest(traced(config, Recipe(accumulate=4))) == largest(plain) // 4
+    assert softmaxes(traced(replace(config, remat=True), Recipe())) >= softmaxes(plain) + 4
+
+
+def test_dropout_differs_by_step_and_seed_but_not_with_accumulation_or_remat():
     state, config = jt.init_state(random_variables(ONE_LAYER)), replace(ONE_LAYER, dropout=0.3)
     rest = Recipe(), mesh_of(2)
     first = raw_gradients(state, random_batch(), config, *rest)
     later = raw_gradients(state._replace(step=np.int32(1)), random_batch(), config, *rest)
-    assert abs(first[0] - later[0]) > 1e-3
+    reseeded = raw_gradients(state, random_batch(), config, Recipe(seed=1), mesh_of(2))
+    assert abs(first[0] - later[0]) > 1e-4 and abs(first[0] - reseeded[0]) > 1e-4
     saving = replace(config, remat=True), Recipe(accumulate=2), mesh_of(2)
     jax.tree.map(close, raw_gradients(state, random_batch(), *saving), first)
 
@@ -353,6 +543,10 @@ def test_a_step_leaves_the_callers_variables_alive():
     np.testing.assert_equal(jax.device_get(W), random_variables(ONE_LAYER))
 
 
+def test_a_mesh_takes_a_list_or_an_array_of_devices():
+    assert tpu_utils.make_mesh(np.array(jax.devices()[:2])) == mesh_of(2) != tpu_utils.make_mesh()
+
+
 def test_a_key_depends_on_each_label_and_on_their_order():
     def draw(*labels):
         return int(jax.random.bits(tpu_utils.fold_key(jax.random.key(0), *labels)))
@@ -393,9 +587,26 @@ def test_the_loop_goes_on_from_a_state_and_leaves_it_alive():
     whole = losses(RECIPE, TOKENS, mesh_of(2))
     loop = jt.train(ONE_LAYER, RECIPE, TOKENS, mesh_of(2))
     state = [next(loop) for _ in range(2)][-1][0]
-    for tokens in TOKENS.astype(np.uint16), jnp.array(TOKENS):
+    for tokens in TOKENS.astype(np.uint16), jnp.array(TOKENS), TOKENS.tolist():
         assert losses(RECIPE, tokens, mesh_of(2), state) == whole[2:]
     assert losses(RECIPE, TOKENS, mesh_of(2), state._replace(step=np.int32(6))) == []
+
+
+def test_the_seed_decides_the_first_weights():
+    def first_loss(seed):
+        return losses(replace(RECIPE, steps=1, seed=seed), lambda row_b: random_batch(), mesh_of(2))
+
+    assert first_loss(0) != first_loss(1)
+
+
+def test_rows_from_a_function_are_numbered_over_the_whole_run():
+    starts = np.concatenate([jt.batch_starts(step, 300, TINY, RECIPE) for step in range(6)])
+    own = losses(RECIPE, lambda row_b: jt.windows(TINY, TOKENS, starts[row_b]), mesh_of(2))
+    assert own == losses(RECIPE, TOKENS, mesh_of(2))
+    X_bt, Y_bt = random_batch()
+    for batch, cause in ((X_bt, Y_bt - 300), "from -1"), ((X_bt, Y_bt[:, :1]), "shape"):
+        with pytest.raises(UserError, match=cause):
+            losses(RECIPE, lambda row_b, batch=batch: batch, mesh_of(2))
 
 
 def test_a_share_of_adams_state_on_each_device_changes_no_loss():
@@ -428,6 +639,26 @@ def test_evaluation_predicts_each_token_but_the_first_once(length):
     W, ids = random_variables(), TOKENS[7 : 7 + length]
     windows = [numpy_surprises(W, TINY, ids[i : i + 17]) for i in range(0, length - 1, 16)]
     close(jt.evaluate(TINY, W, TOKENS, 7, 7 + length, mesh_of(2)), np.concatenate(windows).mean())
+
+
+def test_no_score_depends_on_the_loss(monkeypatch):
+    W = random_variables(ONE_LAYER)
+    before = jt.evaluate(ONE_LAYER, W, TOKENS, mesh=mesh_of(2))
+    jax.clear_caches()
+    monkeypatch.setattr(jt, "loss", lambda cx, X_bt, Y_bt: 1e6)
+    assert jt.evaluate(ONE_LAYER, W, TOKENS.tolist(), mesh=mesh_of(2)) == before
+
+
+def test_evaluation_weighs_every_target_alike(monkeypatch):
+    def only_even_targets(config, tokens, starts_b, real=jt.windows):
+        X_bt, Y_bt = real(config, tokens, starts_b)
+        return X_bt, np.where((Y_bt % 2 == 0) & (starts_b[:, None] != 32), Y_bt, -1)
+
+    monkeypatch.setattr(jt, "windows", only_even_targets)
+    monkeypatch.setattr(jt, "rows_to_score", lambda config, mesh: 1)
+    W, batch = random_variables(ONE_LAYER), only_even_targets(TINY, TOKENS, np.arange(0, 299, 16))
+    each_bt = jax.jit(partial(jt.surprises, VariableContext(ONE_LAYER, W)))(*batch)
+    close(jt.evaluate(ONE_LAYER, W, TOKENS, mesh=mesh_of(1)), each_bt[batch[1] >= 0].mean())
 
 
 # ---- Sampling ------------------------------------------------------------------------------------
@@ -486,6 +717,10 @@ def test_an_empty_prompt_starts_from_end_of_text_and_bad_ids_are_refused():
     for prompt in [257], [-1]:
         with pytest.raises(UserError, match="ids"):
             list(draw(prompt))
+    with pytest.raises(UserError, match="encode"):
+        list(draw("1969"))
+    with pytest.raises(UserError, match="shape"):
+        jt.decode_step({}, jt.empty_cache(TINY, 16), np.ones((2, 1), int), 0, 1, TINY)
 
 
 def test_prompts_share_buckets_and_decoding_compiles_once(traces):
@@ -509,3 +744,18 @@ def test_the_whole_job_learns_a_text_by_heart(tmp_path, capsys, monkeypatch):
     output = capsys.readouterr().out
     assert float(output.split("val_loss")[1].split()[0]) < 0.1
     assert "step   100" in output and "Ça va.\n" * 3 in output
+
+
+def test_the_whole_job_holds_out_the_last_tenth(tmp_path, monkeypatch):
+    given = {}
+
+    def train(config, recipe, tokens, mesh):
+        given["train"] = bytes(tokens)
+        yield jt.init_state({}), {}
+
+    monkeypatch.setattr(jt, "train", train)
+    monkeypatch.setattr(jt, "evaluate", lambda _, W, ids, mesh: given.update(val=bytes(ids)) or 0)
+    monkeypatch.setattr(jt, "generate", lambda *args, **how: [])
+    (tmp_path / "text").write_text("a" * 90 + "b" * 10)
+    jt.train_and_sample(tmp_path / "text")
+    assert given == {"train": b"a" * 90, "val": b"b" * 10}

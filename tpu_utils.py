@@ -54,7 +54,8 @@ _ROWS = PartitionSpec("data")  # the first axis is cut: every device has some ro
 
 def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh of `devices`, or of every device on every host."""
-    return Mesh(np.array(devices or jax.devices()), ("data",))
+    is_given = devices is not None and len(devices) > 0
+    return Mesh(np.ravel(np.array(devices if is_given else jax.devices())), ("data",))
 
 
 def shardings(tree: Any, mesh: Mesh, cut: bool = False) -> Any:
@@ -136,10 +137,9 @@ def from_extras(name: str, offered: str, module: dict[str, Any]) -> Any:
     names = offered.split() if has_extras() else []
     if name == "__all__":
         return [own for own in module if not own.startswith("_")] + names
-    if name not in offered.split():
-        raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}")
-    if not names:
-        raise ImportError(f"{name} needs the folder gpt2_extras: copy it next to tpu_utils.py")
+    if name not in names:
+        hint = ", which needs the folder gpt2_extras beside it" if name in offered.split() else ""
+        raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}{hint}")
     from gpt2_extras import names as extras
 
     return extras.find(name, module)
@@ -149,3 +149,7 @@ def __getattr__(name: str) -> Any:
     offered = """initialize use_cpu_cores hasty_compiler user_cache PEAK_FLOPS
         say from_all_hosts broadcast together stop_requests"""
     return from_extras(name, offered, globals())
+
+
+def __dir__() -> list[str]:
+    return list({*globals(), *__getattr__("__all__")})

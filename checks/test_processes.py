@@ -55,9 +55,11 @@ def test_the_two_files_run_alone_and_say_what_needs_the_extras():
     for arguments in f"{program} text.txt --steps 5", f"{program} sample gpt2":
         (line,) = finish(start(arguments), status=1)[1].splitlines()
         assert "copy the folder gpt2_extras" in line
-    script = "from edited import *; print(Config().n_vocab); from edited import Tokenizer"
+    assert "there is no file" in finish(start(program, "txet.txt"), status=1)[1]
+    script = """import edited; from edited import *
+print(Config().n_vocab, hasattr(edited, "Tokenizer")); edited.Tokenizer"""
     output, errors = finish(start("-c", [script]), status=1)
-    assert output == "257\n" and "Tokenizer needs the folder gpt2_extras" in errors
+    assert output == "257 False\n" and "'Tokenizer', which needs the folder gpt2_extras" in errors
 
 
 def test_each_program_is_compiled_once_and_ahead():
@@ -167,7 +169,7 @@ def test_debug_shows_the_update_and_attention_in_every_command():
     program = with_extras(with_line_above("variables[path] = W + update", "breakpoint()"))
     output, _ = finish(start(program, TINY, "--steps 2 --debug --out run"), typed)
     assert printed(output) == ["True"] * 32
-    program = with_line_above("kept_bhts =", "import pdb; pdb.set_trace()")
+    program = with_line_above("return dropout(cx.scope(f", "import pdb; pdb.set_trace()")
     typed = "P = np.asarray(probabilities_bhts); print('SEEN', np.triu(P, 1).max(), P.max())\nc\n"
     Path("short.txt").write_text("To be")
     for command in "sample run --prompt To --tokens 1", "eval run short.txt":
@@ -180,7 +182,7 @@ def test_jax_debug_nans_leads_to_the_line(flags):
     _, errors = finish(process, status=1)
     functions = re.findall(r'jax_transformer.py", line \d+, in (\w+)', errors)
     assert "FloatingPointError: invalid value (nan) encountered in" in errors
-    assert {"norm", "attention", "_matmul", "gelu"} & set(functions)
+    assert {"norm", "attention", "dense", "gelu"} & set(functions)
 
 
 # ---- Nothing lost -------------------------------------------------------------------------------
