@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +20,7 @@ from .console import say
 from .corpus import Corpus
 from .flags import Flags, Parser, beginning, fill, make_plan, resolve
 from .hub import WEIGHTS
-from .plan import Debug, Encoding, Options
+from .plan import Debug, Encoding, Options, edited_defaults
 from .run_folder import where_to_resume
 from .sampling import Sampling, say_samples
 
@@ -57,6 +57,10 @@ class _Using:
     dtype: Annotated[str, "of activations: float32 or bfloat16; default: the faster"] = ""
     debug: Debug = False
 
+    def configured(self, lesson: Lesson, config: Any) -> Any:
+        dtype = self.dtype or edited_defaults(lesson).get("dtype") or tpu_utils.fast_dtype()
+        return fill(lesson.Config, vars(config) | {"dtype": dtype})
+
     def watching(self, lesson: Lesson) -> AbstractContextManager[None]:
         plain = self.debug or debugging.wants_nans()
         return debugging.plain_inference(lesson) if plain else nullcontext()
@@ -83,7 +87,7 @@ def _train(lesson: Lesson, texts: list[str], flags: Flags) -> None:
     saved, holder = start.find_save(flags["out"])
     try:
         with hosts.together():
-            options = fill(Options, resolve(flags, saved)[0])
+            options = fill(Options, resolve(lesson, flags, saved)[0])
             sources = split.choose_sources(
                 texts or [_bundled_text(lesson)],
                 options.val,
@@ -114,8 +118,8 @@ def _sample(lesson: Lesson, words: list[str], flags: Flags) -> None:
     with hosts.together():
         prompt = how.read_prompt(using.encoding)
         model = words[0] if words else _newest_run()
-        config, variables, tokenizer = models.load_model(lesson, model)
-    config = replace(config, dtype=using.dtype or tpu_utils.fast_dtype())
+        config, variables, tokenizer = models.read_model(lesson, model, console.alert)
+    config, variables = using.configured(lesson, config), models.move_to_device(variables)
     with using.watching(lesson):
         say_samples(lesson, (config, variables, tokenizer), prompt, how)
     say("", end="\n" if sys.stdout.isatty() else "")
@@ -126,11 +130,11 @@ def _eval(lesson: Lesson, words: list[str], flags: Flags) -> None:
     using, limit = fill(_Using, flags), fill(_Scoring, flags).eval_tokens
     with hosts.together():
         sources = split.files_to_score(words[1:])
-        config, variables, tokenizer = models.read_model(lesson, words[0])
+        config, variables, tokenizer = models.read_model(lesson, words[0], console.alert)
         corpus = Corpus(sources, tokenizer, using.encoding).section(0, limit or None)
         split.require_tokens(corpus, 2)
         fingerprint = corpus.fingerprint()
-    config = replace(config, dtype=using.dtype or tpu_utils.fast_dtype())
+    config = using.configured(lesson, config)
     start.require_agreement(asdict(config) | {"the text": fingerprint})
     mesh = tpu_utils.make_mesh()
     variables = tpu_utils.replicate(variables, mesh)

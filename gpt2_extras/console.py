@@ -40,6 +40,11 @@ def warn(text: str) -> None:
         print(f"note: {text}", file=sys.stderr)
 
 
+def alert(text: str) -> None:
+    """Print on stderr, on whichever host has found that a result may mislead."""
+    print(f"warning: {text}", file=sys.stderr)
+
+
 def say_sampled(pieces: Iterable[str]) -> None:
     """Print a model's text as it comes. A terminal would obey its control codes: spell them out."""
     for piece in pieces:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import Field, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn, get_args, get_type_hints
 
 from tpu_utils import UserError, require
 
 from . import Lesson, architecture, hub, models
 from .files import require_same
-from .plan import PRESETS, Fitting, Options, Plan, require_within_limits
+from .likeness import lesson_file
+from .plan import PRESETS, Fitting, Options, Plan, edited_defaults, require_within_limits
 from .run_folder import Beginning, Saved
 from .tokenizer import Tokenizer
 from .tokenizer_files import load_tokenizer
@@ -69,7 +70,7 @@ class Parser(argparse.ArgumentParser):
 
 def beginning(lesson: Lesson, texts: Sequence[str], flags: Flags) -> Beginning:
     """The command, to be kept in its run's folder. That may move, so --out is left off."""
-    file = Path(getattr(lesson, "__file__", "jax_transformer.py"))
+    file = lesson_file(lesson)
     is_installed = (file.parent / "jax_transformer_data").exists()
     words = ["python", *(["-m", file.stem] if is_installed else [file.name]), *texts]
     for name, value in flags.items():
@@ -83,9 +84,14 @@ def beginning(lesson: Lesson, texts: Sequence[str], flags: Flags) -> Beginning:
 
 
 def fill(kind: Any, values: dict[str, Any]) -> Any:
-    """The dataclass `kind`, with those of `values` that are its fields."""
+    """The dataclass `kind`, with those of `values` that are its fields. Errors name flags."""
     own = {field.name: values[field.name] for field in fields(kind) if field.name in values}
-    return kind(**architecture.from_json(own))
+    try:
+        return kind(**architecture.from_json(own))
+    except UserError as error:
+        names = "|".join(field.name for field in fields(kind))
+        message = re.sub(rf"(?<![\w-])({names})\b", lambda name: _spelling(name[0]), str(error))
+        raise UserError(message) from None
 
 
 def _preset_name(flags: Flags) -> str:
@@ -112,21 +118,36 @@ def _inherited(flags: Flags, saved: Saved | None) -> tuple[Flags, dict[str, Any]
     return {name: settings.get(name, value) for name, value in first.items()}, settings
 
 
-def resolve(flags: Flags, saved: Saved | None) -> tuple[dict[str, Any], frozenset[str]]:
-    """Values from the preset, then the saved run, then the flags; and which of them are fixed."""
+def resolve(
+    lesson: Lesson, flags: Flags, saved: Saved | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each value, and where it came from. A later source beats an earlier one."""
     first_flags, settings = _inherited(flags, saved)
     flags = first_flags | flags
-    preset = _preset_name(flags)
-    values = PRESETS[preset] | {"preset": preset} | settings | flags
+    name = _preset_name(flags)
+    preset = f"--preset {name}", PRESETS[name] | {"preset": name}
+    edits = "an edit", edited_defaults(lesson)
+    sources = [edits, preset] if "preset" in flags else [preset, edits]
+    sources += [("the saved run", settings), ("a flag", flags)]
+    values = {name: value for _, source in sources for name, value in source.items()}
     if values.get("init"):
         require("tokenizer" not in flags, "--init has its own tokenizer: drop --tokenizer")
-    return values, frozenset({*flags, *({"steps", "warmup"} & set(settings))})
+    return values, {name: origin for origin, source in sources for name in source}
 
 
-def _shape_of_init(lesson: Lesson, init: str, values: dict[str, Any], flags: Flags) -> Flags:
+def _fixed(origins: dict[str, str]) -> frozenset[str]:
+    """The settings that were chosen, and so are not fitted. Only a flag pins the batch size."""
+    pinned = {"an edit": set(origins) - {"batch_size"}, "the saved run": {"steps", "warmup"}}
+    pinned["a flag"] = set(origins)
+    return frozenset(name for name, origin in origins.items() if name in pinned.get(origin, ()))
+
+
+def _shape_of_init(
+    lesson: Lesson, init: str, values: dict[str, Any], flags: Flags, may_shorten: bool
+) -> Flags:
     with hub.opened(init, "config.json") as folder:
         shape = architecture.model_fields(models.read_config(lesson, folder, init))
-    if "n_ctx" in flags or "n_vocab" in values:  # a flag can shorten it, or did in the saved run
+    if may_shorten:
         shape["n_ctx"] = min(shape["n_ctx"], values["n_ctx"])
     fixed = {name: shape[name] for name in architecture.SHAPE}
     asked = {name: flags.get(name, size) for name, size in fixed.items()}
@@ -136,11 +157,15 @@ def _shape_of_init(lesson: Lesson, init: str, values: dict[str, Any], flags: Fla
 
 def make_plan(lesson: Lesson, flags: Flags, saved: Saved | None = None, tokens: str = "") -> Plan:
     """The plan of a training command. `tokens` names its token files, if it has any."""
-    values, fixed = resolve(flags, saved)
+    values, origins = resolve(lesson, flags, saved)
+    fixed = _fixed(origins)
     options, recipe = fill(Options, values), fill(lesson.Recipe, values)
     vocabulary = options.init or options.tokenizer or ("gpt2" if tokens else "")
+    origins["n_vocab"] = "the tokenizer"
     if options.init:
-        values |= _shape_of_init(lesson, options.init, values, flags)
+        may_shorten = origins.get("n_ctx") in ("a flag", "an edit", "the saved run")
+        values |= _shape_of_init(lesson, options.init, values, flags, may_shorten)
+        origins |= {name: "--init" for name in architecture.SHAPE if name not in flags}
     config = fill(lesson.Config, values)
     require_within_limits(config, recipe)
     try:
@@ -154,4 +179,5 @@ def make_plan(lesson: Lesson, flags: Flags, saved: Saved | None = None, tokens: 
     else:
         config = replace(config, n_vocab=tokenizer.n_vocab)
     fitting = fill(Fitting, values | {"fixed": fixed})
-    return Plan(config, recipe, options, fitting, tokenizer, vocabulary)
+    edits = {name: (default, origins[name]) for name, default in edited_defaults(lesson).items()}
+    return Plan(config, recipe, options, fitting, tokenizer, vocabulary, edits)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
+import warnings
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +15,7 @@ import numpy as np
 
 from tpu_utils import require
 
-from . import Lesson, architecture, hub
+from . import Lesson, architecture, hub, likeness
 from .debugging import variable_shapes
 from .files import Pieces, read_json, reading, require_same, write_files
 from .hub import WEIGHTS
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 _MASKS = ".attn.bias", ".attn.masked_bias"  # stored beside OpenAI's weights, and of no use to us
 _HEAD = "lm_head.weight"
+_GPT2S_MATRIX = re.compile(r"(wte|h\.\d+\.(attn|mlp)\.c_(attn|fc|proj))\.weight")
 
 
 def _fields_in_format_1(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict[str, Any]:
@@ -54,7 +58,22 @@ def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
     return lesson.Config(**found)
 
 
-def _read_variables(lesson: Lesson, config: Config, folder: Path, model: str | Path) -> Variables:
+def doubts(lesson: Lesson, config: Config, folder: Path, training: bool = False) -> list[str]:
+    """Warnings of the ways in which this lesson's model is not the one that the run trained."""
+    weights, found = folder / WEIGHTS, []
+    notes = read_notes(weights) if weights.exists() else {}
+    if "run" in notes:
+        with reading(weights):
+            settings = dict(json.loads(notes["run"])["settings"])
+        for name, value in architecture.model_fields(config).items():
+            if name not in settings and name not in architecture.SHAPE:
+                found.append(f"{folder} was trained without {name}, whose default is {value!r}")
+    return [*found, *filter(None, [likeness.difference(lesson, config, weights, training)])]
+
+
+def _read_variables(
+    lesson: Lesson, config: Config, folder: Path, model: str | Path, may_lack: bool
+) -> Variables:
     files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*.safetensors"))
     require(files, f"{model} has no {WEIGHTS}: if it has a .bin, save it again with transformers")
     found: Variables = {}
@@ -70,6 +89,8 @@ def _read_variables(lesson: Lesson, config: Config, folder: Path, model: str | P
             found.setdefault("wte.weight", head)
             same = np.array_equal(head, found["wte.weight"])
             require(same, f"{model} is not GPT-2: lm_head differs from wte")
+    if may_lack:  # but without one of GPT-2's own matrices, it is damaged
+        wanted = {p: s for p, s in wanted.items() if p in found or _GPT2S_MATRIX.fullmatch(p)}
     shapes = {p: A.shape for p, A in found.items() if p in wanted or not p.endswith(_MASKS)}
     problem = f"{model} does not hold the variables that this file makes of its config.json"
     require_same(problem, wanted, shapes)
@@ -85,20 +106,29 @@ def fit_tokenizer(tokenizer: Tokenizer, config: Config, model: str | Path) -> To
     return tokenizer
 
 
-def read_model(lesson: Lesson, model: str | Path) -> tuple[Config, Variables, Tokenizer]:
-    """As `load_model`, but the variables stay in NumPy, off the devices."""
+def read_model(
+    lesson: Lesson, model: str | Path, tell: Callable[[str], None], may_lack: bool = False
+) -> tuple[Config, Variables, Tokenizer]:
+    """As `load_model`, but the variables stay in NumPy, and `tell` is given any warnings."""
     with hub.opened(model) as folder:
         config = read_config(lesson, folder, model)
         tokenizer = fit_tokenizer(read_tokenizer(folder, model), config, model)
-        return config, _read_variables(lesson, config, folder, model), tokenizer
+        variables = _read_variables(lesson, config, folder, model, may_lack)
+        for doubt in doubts(lesson, config, folder):
+            tell(doubt)
+    return config, variables, tokenizer
 
 
 def load_model(lesson: Lesson, model: str | Path) -> tuple[Config, Variables, Tokenizer]:
     """A model's config, variables and tokenizer, given its folder or its Hugging Face name."""
-    config, variables, tokenizer = read_model(lesson, model)
+    config, variables, tokenizer = read_model(lesson, model, warnings.warn)
+    return config, move_to_device(variables), tokenizer
+
+
+def move_to_device(variables: Variables) -> Variables:
     for path, W in variables.items():  # one at a time, so that memory holds them only once
         variables[path] = jax.device_put(W)
-    return config, variables, tokenizer
+    return variables
 
 
 def model_files(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from tpu_utils import require
 
+from . import Lesson
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -34,6 +35,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "finetune": dict(batch_size=1, steps=30, passes=3, lr=1e-4, warmup=3, log_every=5,
                      eval_tokens=2**13),
 }  # fmt: skip
+
+# The defaults of Config and Recipe as they were released, by which we know a user's edit.
+_DEFAULTS = dict(n_vocab=257, n_ctx=64, n_embd=64, n_head=4, n_layer=2, dropout=0.0, init_std=0.02,
+                 dtype="float32", remat=False, steps=1000, batch_size=32, lr=1e-3, warmup=40,
+                 beta1=0.9, beta2=0.99, weight_decay=0.1, clip=1.0, accumulate=1, shard_adam=False,
+                 seed=0)  # fmt: skip
+
+
+def edited_defaults(lesson: Lesson) -> dict[str, Any]:
+    """The defaults that have been changed in this lesson's Config and Recipe."""
+    now = {field.name: field.default for field in (*fields(lesson.Config), *fields(lesson.Recipe))}
+    return {name: now[name] for name, was in _DEFAULTS.items() if now.get(name, was) != was}
+
 
 Encoding = Annotated[str, "of text files, if not UTF-8"]
 Debug = Annotated[bool, "let pdb see real numbers, at every step"]
@@ -79,6 +93,7 @@ class Plan:
     fitting: Fitting
     tokenizer: Tokenizer
     vocabulary: str  # the model that the tokenizer is from; none for bytes
+    edits: dict[str, tuple[Any, str]]  # each edited default, and what may have overridden it
 
     @property
     def out(self) -> Path:

@@ -58,6 +58,18 @@ def say_text(plan: Plan, sources: Sources, split: Split, scored: Corpus) -> None
     say(f"losses to beat: {guess:.2f} by guessing, {packed:.2f} by the compressor zlib")
 
 
+def say_edits(plan: Plan, file: str) -> None:
+    """Whether each default that was changed in the lesson is what runs."""
+    settings = vars(plan.config) | vars(plan.recipe)
+    for name, (default, origin) in plan.edits.items():
+        if settings[name] == default:
+            say(f"{name} is {default}, the default that was changed in {file}")
+        else:
+            cause = "the number of devices" if origin == "an edit" else origin
+            overridden = f"overrides the default of {default} in {file}"
+            say(f"{name} is {settings[name]}: {cause} {overridden}")
+
+
 def say_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
     for name, value in before.items():
         if now.get(name, value) != value:

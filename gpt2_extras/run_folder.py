@@ -1,4 +1,4 @@
-"""A run's folder: a model, plus the optimiser's state, the log and the command that began it.
+"""A run's folder: a model, plus the optimiser's state, the log, its command and its lesson.
 
 A save counts once model.safetensors has been renamed into place. Its header names the step, and so
 the optimizer file, which is there already. The one before is deleted only afterwards.
@@ -22,9 +22,11 @@ import numpy as np
 from tpu_utils import require
 
 from . import Lesson, architecture, models, run_log
+from .console import alert
 from .debugging import variable_shapes
 from .files import lock, read_json, reading, require_same, write_files
 from .hub import TOKENIZER_FILES, WEIGHTS
+from .likeness import likeness_of, source_of
 from .run_log import Entry
 from .tensors import pack_tensors, read_notes, read_tensors
 from .tokenizer import Tokenizer
@@ -33,7 +35,7 @@ from .tokenizer_files import read_tokenizer
 if TYPE_CHECKING:
     from jax_transformer import Config, TrainState
 
-_VERSION = 2
+_VERSION = 3
 _COMMAND = "command.json"
 
 
@@ -118,7 +120,7 @@ def read_state(
     lesson: Lesson, folder: Path, saved: Saved, config: Config
 ) -> tuple[TrainState, Tokenizer]:
     """The saved state, on the host and shaped as the lesson's own, and the folder's tokenizer."""
-    models.read_config(lesson, folder, folder)  # damage must not go unseen
+    trained = models.read_config(lesson, folder, folder)
     tokenizer = read_tokenizer(folder, folder)
     refusal = f"cannot resume {folder} with this file's"
     variables = read_tensors(folder / WEIGHTS)
@@ -129,6 +131,9 @@ def read_state(
     found = read_tensors(folder / f"optimizer-{saved.step}.safetensors")
     wanted = jax.tree.map(np.shape, _optimizer_arrays(fresh))
     require_same(f"{refusal} optimiser", wanted, jax.tree.map(np.shape, found))
+
+    for doubt in models.doubts(lesson, trained, folder, training=True):
+        alert(doubt)
 
     def restore(path: tuple[Any, ...], A: Any) -> Any:
         name = _optimizer_name(path)
@@ -143,12 +148,15 @@ class Writer:
     Of the hosts in a pod, only one has a writer.
     """
 
-    def __init__(self, folder: Path, run: Saved, config: Config, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, lesson: Lesson, folder: Path, run: Saved, config: Config, tokenizer: Tokenizer
+    ) -> None:
         """Take the folder, to go on from `run.step`."""
         self._folder, self._run, self._config, self._tokenizer = folder, run, config, tokenizer
         write_files(folder, {})  # only to make the folder
         self._lock = lock(folder / ".lock")
         self.history = run_log.restart(folder, run.step)  # as it was before this process
+        self._likeness, self._source = likeness_of(lesson, config), source_of(lesson)
         self._thread = ThreadPoolExecutor(1)
         self._jobs: deque[Future[None]] = deque()
         self._unlogged: deque[Entry] = deque()
@@ -186,7 +194,9 @@ class Writer:
         files = {optimizer: pack_tensors(_optimizer_arrays(state))}
         if run.beginning:
             files[_COMMAND] = [json.dumps(asdict(run.beginning), indent=1)]
-        files |= models.model_files(self._config, state.variables, self._tokenizer, run=notes)
+        files[self._likeness.copy] = [self._source]
+        model = self._config, state.variables, self._tokenizer
+        files |= models.model_files(*model, run=notes, lesson=self._likeness.note())
         write_files(self._folder, files)
         for old in set(self._folder.glob("optimizer-*.safetensors*")) - {self._folder / optimizer}:
             old.unlink()

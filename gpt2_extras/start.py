@@ -5,20 +5,23 @@ from __future__ import annotations
 import json
 import math
 import platform
+import re
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 import tpu_utils
 from tpu_utils import require
 
-from . import Lesson, architecture, chips, hosts, models, report
-from .console import say
+from . import Lesson, architecture, chips, hosts, likeness, models, report
+from .console import alert, say
 from .corpus import Corpus
-from .debugging import variable_shapes
+from .debugging import unwatched, variable_shapes
 from .files import require_same
 from .plan import Plan, fit, require_host_memory
 from .run_folder import Beginning, Saved, Writer, read_saved, read_state, require_resumable
@@ -79,13 +82,21 @@ def _make_mesh(plan: Plan) -> Mesh:
 
 
 def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
-    """A shorter context needs only the first rows of the table of positions."""
-    variables = models.read_model(lesson, plan.options.init)[1]
-    shapes = variable_shapes(lesson, plan.config)
-    if "wpe.weight" in shapes:
-        variables["wpe.weight"] = variables["wpe.weight"][: plan.config.n_ctx]
+    """The model's variables, and new ones for any that an edited lesson has added."""
+    config, init = plan.config, plan.options.init
+    variables = models.read_model(lesson, init, alert, may_lack=True)[1]
+    shapes = variable_shapes(lesson, config)
+    if "wpe.weight" in variables:  # a shorter context needs only the first positions
+        variables["wpe.weight"] = variables["wpe.weight"][: config.n_ctx]
+    if new := [path for path in shapes if path not in variables]:
+        cx = lesson.VariableContext(config, variables, plan.recipe.seed)
+        X_bt = np.zeros((1, 1), np.int32)
+        with unwatched():
+            jax.eval_shape(partial(lesson.loss, cx), X_bt, X_bt)
+        names = dict.fromkeys(re.sub(r"^h\.\d+", "h.N", path) for path in new)
+        say(f"new variables, which {init} lacks: {', '.join(names)}")
     found = {path: W.shape for path, W in variables.items()}
-    require_same(f"flags cannot change the shape of {plan.options.init}", shapes, found)
+    require_same(f"flags cannot change the shape of {init}", shapes, found)
     return lesson.init_state(variables)
 
 
@@ -151,8 +162,12 @@ def prepare(
     scored = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
     with hosts.together():
         writes = hosts.host_index() == holder
-        writer = Writer(plan.out, run, plan.config, tokenizer) if writes else None
+        writer = Writer(lesson, plan.out, run, plan.config, tokenizer) if writes else None
     report.say_model(plan, mesh, shapes)
+    report.say_edits(plan, likeness.lesson_file(lesson).name)
+    if plan.config.dropout and (scopes := likeness.shared_masks(lesson, plan.config, shapes)):
+        remedy = 'pass cx.scope("another") to the second'
+        alert(f"two calls of dropout in the scope '{scopes[0]}' draw the same mask: {remedy}")
     report.say_text(plan, sources, split, scored)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))

@@ -1,0 +1,110 @@
+"""What a run says when the lesson has been edited."""
+
+import re
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+from support import CHECKS, SHAPE, TRAIN, log_of, refusal, run
+
+import jax_transformer as jt
+from gpt2_extras import Lesson, plan
+
+SOURCE = Path(jt.__file__).read_text()
+RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
+SMOOTHED = "return surprise_bt.mean(", "return (surprise_bt + logits_btv.var(-1)).mean("
+SIX_BLOCKS = '"blocks"] = 2', '"blocks"] = 6'
+SLOWER = '"peak learning rate"] = 1e-3', '"peak learning rate"] = 5e-5'
+
+
+def edited(*edits):
+    source = SOURCE
+    for old, new in edits:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    module = sys.modules["mine"] = types.ModuleType("mine")
+    module.__file__ = "mine.py"
+    exec(compile(source, "mine.py", "exec"), vars(module))
+    return module
+
+
+def test_the_lesson_as_released_has_no_edited_default():
+    assert plan.edited_defaults(Lesson(vars(jt))) == {}
+    assert set(plan._DEFAULTS) == {*vars(jt.Config()), *vars(jt.Recipe())}
+
+
+def test_an_edited_default_beats_the_default_preset_and_says_so():
+    flags = "--n-embd 8 --n-ctx 8 --steps 1 --warmup 0 --eval-tokens 9"
+    output = run(f"text.txt {flags} --out run", edited(SIX_BLOCKS, SLOWER))
+    assert "with 6 blocks" in output and log_of()[0]["lr"] == pytest.approx(5e-5)
+    assert "n_layer is 6, the default that was changed in mine.py" in output
+
+
+def test_whatever_overrides_an_edited_default_is_named(trained):
+    mine = edited(SIX_BLOCKS, SLOWER)
+    output = run(f"text.txt --preset quick {SHAPE} --steps 1 --out named", mine)
+    assert "lr is 0.009: --preset quick overrides the default of 5e-05 in mine.py" in output
+    assert "n_layer is 1: a flag overrides" in output
+    output = run("text.txt --init run --steps 1 --out tuned", mine)
+    assert "n_layer is 1: --init overrides" in output and "lr is 5e-05, the default" in output
+    assert "lr is 0.006: the saved run overrides" in run("text.txt --out run", mine)
+
+
+def test_another_model_is_warned_in_every_use_of_a_run(capsys):
+    run(TRAIN, edited(RELU))
+    (copy,) = Path("run").glob("lesson-*.py.txt")
+    assert copy.read_text() == Path("mine.py").read_text()
+    copy.write_text("raise SystemExit('this must never run')")
+    with pytest.warns(match="the mine.py that trained run"):
+        jt.load_model("run")
+    uses = "eval run text.txt", "sample run --tokens 1", "text.txt --init run --steps 1", TRAIN
+    for command in uses:
+        run(command)
+        (line,) = capsys.readouterr().err.splitlines()
+        assert re.match(r"warning: jax_transformer.py computes another model.* mine.py", line)
+        assert str(copy) in line
+
+
+def test_a_print_is_no_other_model_and_nor_is_an_older_run_judged(trained, capsys):
+    mine = edited(("    D = X_btd.shape[-1]\n", "    D = X_btd.shape[-1]\n    print(cx.path)\n"))
+    run("eval run text.txt --dtype bfloat16", mine)
+    run(f"{TRAIN} --steps 7", mine)
+    shutil.copytree(CHECKS / "run_format_2", "old")
+    run("eval old text.txt", edited(RELU))
+    assert capsys.readouterr().err == ""
+
+
+def test_another_loss_changes_no_score_and_is_warned_only_in_a_resume(trained, capsys):
+    mine = edited(SMOOTHED)
+    assert run("eval run text.txt", mine) == run("eval run text.txt")
+    assert capsys.readouterr().err == ""
+    run(f"{TRAIN} --steps 7", mine)
+    assert "mine.py trains on another loss than the jax_transformer.py" in capsys.readouterr().err
+
+
+def test_a_field_that_the_save_lacks_is_named(trained, capsys):
+    mine = edited(("    n_vocab: int", "    span: int = 4\n    n_vocab: int"))
+    run("sample run --tokens 1", mine)
+    assert "trained without span, whose default is 4" in capsys.readouterr().err
+
+
+def test_two_dropouts_in_one_scope_are_pointed_out(capsys):
+    run(f"{TRAIN} --dropout 0.1 --steps 1")
+    assert capsys.readouterr().err == ""
+    twice = 'dense(cx.scope("c_proj"), H_btf,', 'dense(cx.scope("c_proj"), dropout(cx, H_btf),'
+    run(f"{TRAIN} --dropout 0.1 --steps 1 --out other", edited(twice))
+    assert re.search(r"'h.0.mlp.'.*cx.scope", capsys.readouterr().err)
+
+
+def test_init_does_not_make_up_one_of_gpt2s_own_matrices(model):
+    config = jt.load_model("m")[0]
+    del model["h.1.mlp.c_fc.weight"]
+    jt.save_model("m", config, model, jt.Tokenizer())
+    assert "h.1.mlp.c_fc.weight" in refusal("text.txt --init m")
+
+
+def test_the_extras_names_are_listed():
+    assert {"load_model", "Tokenizer", "gelu"} <= set(dir(jt))

@@ -1,0 +1,131 @@
+"""Does this lesson compute what the one that trained a run did?
+
+The source cannot tell, since a print or an upgrade changes it too. So each lesson is run on made-up
+weights and tokens, and a save keeps the result. A large model is narrowed for this, to be quick.
+"""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from . import Lesson
+from .chips import hasty_compiler
+from .debugging import swapped, unwatched
+from .files import reading
+from .tensors import read_notes
+
+if TYPE_CHECKING:
+    from jax_transformer import Config
+
+_ROUNDING = 1e-3  # nats: far more than float32 differs by between machines
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """What a save keeps of the lesson that trained it."""
+
+    file: str  # its name
+    copy: str  # the name of its copy in the run's folder
+    surprises: list[float]  # at 32 positions; none if the model cannot be narrowed
+    loss: float
+
+    def note(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def lesson_file(lesson: Lesson) -> Path:
+    return Path(getattr(lesson, "__file__", "jax_transformer.py"))
+
+
+def source_of(lesson: Lesson) -> bytes:
+    """Empty for a lesson that was pasted into a notebook."""
+    return lesson_file(lesson).read_bytes() if lesson_file(lesson).is_file() else b""
+
+
+def _made_up(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    rng = np.random.RandomState(zlib.crc32(name.encode()))  # NumPy never changes this generator
+    return 0.3 * rng.standard_normal(shape).astype(np.float32)
+
+
+def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
+    width = config.n_embd if config.n_embd <= 128 else 8 * config.n_head
+    config = replace(config, n_embd=width, n_vocab=257, dtype="float32", remat=False)
+    shapes = lesson.variable_shapes(config)
+    variables = {path: _made_up(path, shape) for path, shape in shapes.items()}
+    ids = np.random.RandomState(0).randint(257, size=min(config.n_ctx, 1024) + 1, dtype=np.int32)
+
+    def measure(variables: Any, X_bt: Any, Y_bt: Any) -> Any:
+        cx = lesson.VariableContext(config, variables)
+        return jax.nn.log_softmax(lesson.transformer(cx, X_bt)[0]), lesson.loss(cx, X_bt, Y_bt)
+
+    log_odds_tv, loss = jax.device_get(jax.jit(measure)(variables, ids[None, :-1], ids[None, 1:]))
+    positions = np.linspace(0, len(ids) - 2, 32).astype(int)
+    return [round(-float(log_odds_tv[t, ids[t + 1]]), 5) for t in positions], round(float(loss), 5)
+
+
+def likeness_of(lesson: Lesson, config: Config) -> Likeness:
+    try:
+        with unwatched(), hasty_compiler():
+            surprises, loss = _probe(lesson, config)
+    except (ValueError, TypeError, LookupError, AssertionError):  # an edit needs its own sizes
+        surprises, loss = [], 0.0
+    copy = f"lesson-{zlib.crc32(source_of(lesson)):08x}.py.txt"  # so named that nothing runs it
+    return Likeness(lesson_file(lesson).name, copy, surprises, loss)
+
+
+def read_likeness(weights: Path) -> Likeness | None:
+    """None for a model from elsewhere, and for a run of format 1 or 2."""
+    note = read_notes(weights).get("lesson") if weights.exists() else None
+    if note is None:
+        return None
+    with reading(weights):
+        saved = json.loads(note)
+        surprises = [float(number) for number in saved["surprises"]]
+        return Likeness(str(saved["file"]), str(saved["copy"]), surprises, float(saved["loss"]))
+
+
+def _differ(ours: list[float], theirs: list[float]) -> bool:
+    return len(ours) != len(theirs) or not np.allclose(ours, theirs, 0, _ROUNDING, equal_nan=True)
+
+
+def difference(lesson: Lesson, config: Config, weights: Path, training: bool = False) -> str:
+    """A warning, if this lesson has another model than the save, or in `training` another loss."""
+    saved = read_likeness(weights)
+    if saved is None:
+        return ""
+    ours = likeness_of(lesson, config)
+    trainer = f"the {saved.file} that trained {weights.parent}"
+    copy = f"a copy of that file is {weights.parent / saved.copy}"
+    if _differ(ours.surprises, saved.surprises):
+        return f"{ours.file} computes another model than {trainer}, so results will differ; {copy}"
+    if training and _differ([ours.loss], [saved.loss]):
+        return f"{ours.file} trains on another loss than {trainer}; {copy}"
+    if not ours.surprises and ours.copy != saved.copy:
+        return f"{ours.file} is not {trainer}, and their models could not be compared; {copy}"
+    return ""
+
+
+def shared_masks(lesson: Lesson, config: Config, shapes: dict[str, Any]) -> list[str]:
+    """The scopes in which the model calls `dropout` twice, and so draws one mask twice."""
+    calls = Counter[str]()
+
+    def count(cx: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        calls[cx.path] += 1
+        return X
+
+    def forward(variables: Any) -> Any:
+        key_b = jax.random.split(jax.random.key(0), 1)
+        cx = lesson.VariableContext(replace(config, remat=False), variables, key_b=key_b)
+        return lesson.transformer(cx, np.zeros((1, 1), np.int32))
+
+    with unwatched(), swapped(lesson, dropout=count):
+        jax.eval_shape(forward, {p: jax.ShapeDtypeStruct(s, np.float32) for p, s in shapes.items()})
+    return [path for path, times in calls.items() if times > 1]
