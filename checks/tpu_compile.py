@@ -3,10 +3,11 @@
     pip install "jax[tpu]"      # in a venv of its own; it brings the TPU compiler
     python checks/tpu_compile.py --topology v5e:2x4 --preset gpt2 --tokenizer gpt2
 
-It takes the training flags of jax_transformer.py. Nothing runs: times are the compiler's estimates,
-and leave out the time that collectives take.
+It takes the training flags of jax_transformer.py, or with LESSON=mine those of mine.py. Nothing
+runs: times are the compiler's estimates, and leave out the time that collectives take.
 """
 
+import importlib
 import math
 import os
 import re
@@ -24,17 +25,16 @@ os.environ.update(
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_ACCELERATOR_TYPE="v5litepod-8",
 )
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path[:0] = [str(Path(__file__).resolve().parent.parent), os.getcwd()]
 
 import jax  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 
-import jax_transformer  # noqa: E402
 import tpu_utils  # noqa: E402
 from gpt2_extras import Lesson, ahead, chips, flags, plan  # noqa: E402
 
-_LESSON = Lesson(vars(jax_transformer))
+_LESSON = Lesson(vars(importlib.import_module(os.getenv("LESSON", "jax_transformer"))))
 _TOPOLOGIES = ["v2:2x2", "v3:2x2", "v4:2x2x1", "v5e:2x4", "v5p:2x2x1", "v6e:2x2", "v5e:16x16"]
 # device_kind -> GiB of memory, and the FLOPs of its matrix units in one cycle. The peak rate
 # divided by the latter is the clock.
@@ -148,7 +148,7 @@ def _compile_for(topology: str, wish: plan.Plan, decoding: bool) -> dict[str, di
     mesh = tpu_utils.make_mesh(_devices(topology))
     fitted = plan.fit(wish, mesh, "bfloat16")
     config, recipe, kind = fitted.config, fitted.recipe, mesh.devices[0].device_kind
-    shapes = jax_transformer.variable_shapes(config)
+    shapes = _LESSON.variable_shapes(config)
     programs = ahead.Programs(_LESSON, config, recipe, mesh, shapes)
     print(f"{topology}: {mesh.size} x {kind}")
     rows = recipe.batch_size // mesh.size
@@ -164,7 +164,7 @@ def _compile_for(topology: str, wish: plan.Plan, decoding: bool) -> dict[str, di
 
 
 def _main() -> None:
-    kinds = [plan.Options, jax_transformer.Config, jax_transformer.Recipe]
+    kinds = [plan.Options, _LESSON.Config, _LESSON.Recipe]
     usage = "python checks/tpu_compile.py [flags]"
     parser = flags.Parser("flags of train", kinds, usage, __doc__)
     usual = f"default: {' '.join(_TOPOLOGIES)}"
