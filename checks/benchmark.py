@@ -146,7 +146,7 @@ def _compiled(text: Path) -> None:
 
 
 def _gpt2_folder() -> str:
-    where = "from gpt2_extras import hub\nwith hub.opened('gpt2') as folder: print(folder)"
+    where = "from gpt2_extras.model import hub\nwith hub.opened('gpt2') as folder: print(folder)"
     return _run("-c", where).lines[-1][1].strip()
 
 

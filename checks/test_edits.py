@@ -15,9 +15,9 @@ from processes import PRODUCT, ROOT, finish, start
 
 import jax_transformer
 import test_transformer
-from gpt2_extras import hosts
-from gpt2_extras.files import write_files
-from gpt2_extras.tensors import pack_tensors
+from gpt2_extras.model.safetensors import pack_tensors
+from gpt2_extras.system import hosts
+from gpt2_extras.system.files import write_files
 
 PAGE = (ROOT / "docs/editing.md").read_text()
 DIFFS = dict(re.findall(r"(?s)### ([^\n]+)\n.*?```diff\n(.*?)```", PAGE))

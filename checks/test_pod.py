@@ -65,7 +65,7 @@ def test_a_pod_stops_together_resumes_renumbered_and_matches_one_process():
 
 def test_hosts_that_disagree_all_stop_with_the_reason():
     Path("other.txt").write_text(PLAYS[6000:26000])
-    shutil.copytree(ROOT / "checks/run_format_2", "at2")
+    shutil.copytree(ROOT / "checks/fixtures/run_format_2", "at2")
     finish(start(PRODUCT, TINY, "--steps 1 --out at1"))
     for first, second, reason in [
         (TINY, TINY.replace("text.txt", "other.txt"), "the text"),

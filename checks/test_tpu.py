@@ -5,7 +5,7 @@ import re
 import pytest
 import tpu_compile
 
-from gpt2_extras import flags
+from gpt2_extras.commands import flags
 
 SMALL = dict(n_layer=1, n_embd=128, n_head=2, n_ctx=128)
 

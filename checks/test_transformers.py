@@ -24,7 +24,7 @@ from transformers import (
 
 import jax_transformer as jt
 import tpu_utils
-from gpt2_extras import hub
+from gpt2_extras.model import hub
 
 TURING = "Alan Turing theorized that computers would one day become"
 

@@ -32,7 +32,10 @@ from jax.experimental import topologies  # noqa: E402
 from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
 
 import tpu_utils  # noqa: E402
-from gpt2_extras import Lesson, ahead, chips, flags, plan  # noqa: E402
+from gpt2_extras import Lesson  # noqa: E402
+from gpt2_extras.commands import flags  # noqa: E402
+from gpt2_extras.run import ahead, settings  # noqa: E402
+from gpt2_extras.system import chips  # noqa: E402
 
 _LESSON = Lesson(vars(importlib.import_module(os.getenv("LESSON", "jax_transformer"))))
 _TOPOLOGIES = ["v2:2x2", "v3:2x2", "v4:2x2x1", "v5e:2x4", "v5p:2x2x1", "v6e:2x2", "v5e:16x16"]
@@ -143,10 +146,10 @@ def _devices(topology: str) -> list[Any]:
         raise tpu_utils.UserError(f"no compiler for {topology} ({error}): {advice}") from None
 
 
-def _compile_for(topology: str, wish: plan.Plan, decoding: bool) -> dict[str, dict[str, Any]]:
+def _compile_for(topology: str, wish: settings.Plan, decoding: bool) -> dict[str, dict[str, Any]]:
     """The facts about the training step on one topology, and perhaps the decoding step."""
     mesh = tpu_utils.make_mesh(_devices(topology))
-    fitted = plan.fit(wish, mesh, "bfloat16")
+    fitted = settings.fit(wish, mesh, "bfloat16")
     config, recipe, kind = fitted.config, fitted.recipe, mesh.devices[0].device_kind
     shapes = _LESSON.variable_shapes(config)
     programs = ahead.Programs(_LESSON, config, recipe, mesh, shapes)
@@ -164,7 +167,7 @@ def _compile_for(topology: str, wish: plan.Plan, decoding: bool) -> dict[str, di
 
 
 def _main() -> None:
-    kinds = [plan.Options, _LESSON.Config, _LESSON.Recipe]
+    kinds = [settings.Options, _LESSON.Config, _LESSON.Recipe]
     usage = "python checks/tpu_compile.py [flags]"
     parser = flags.Parser("flags of train", kinds, usage, __doc__)
     usual = f"default: {' '.join(_TOPOLOGIES)}"

@@ -15,14 +15,18 @@ import numpy as np
 import tpu_utils
 from tpu_utils import UserError, require
 
-from . import Lesson, console, debugging, hosts, models, run, scoring, split, start
-from .console import say
-from .corpus import Corpus
-from .flags import Flags, Parser, beginning, fill, make_plan, resolve
-from .hub import WEIGHTS
-from .plan import Debug, Encoding, Options, edited_defaults
-from .run_folder import where_to_resume
-from .sampling import Sampling, say_samples
+from . import Lesson
+from .commands.flags import Flags, Parser, beginning, fill, make_plan, resolve
+from .model import model_folder
+from .model.hub import WEIGHTS
+from .run import loop, start, validation
+from .run.run_folder import where_to_resume
+from .run.sample import Sampling, say_samples
+from .run.settings import Debug, Encoding, Options, edited_defaults
+from .system import console, debugger, hosts
+from .system.console import say
+from .text import split
+from .text.corpus import Corpus
 
 _USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
@@ -62,8 +66,8 @@ class _Using:
         return fill(lesson.Config, vars(config) | {"dtype": dtype})
 
     def watching(self, lesson: Lesson) -> AbstractContextManager[None]:
-        plain = self.debug or debugging.wants_nans()
-        return debugging.plain_inference(lesson) if plain else nullcontext()
+        plain = self.debug or debugger.wants_nans()
+        return debugger.plain_inference(lesson) if plain else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def _train(lesson: Lesson, texts: list[str], flags: Flags) -> None:
         if saved is None:
             raise
         raise UserError(f"{error}; {saved.how_to_resume(Path(flags['out']))}") from None
-    if not run.run(lesson, starting_line):
+    if not loop.run(lesson, starting_line):
         sys.exit(130)
 
 
@@ -118,8 +122,8 @@ def _sample(lesson: Lesson, words: list[str], flags: Flags) -> None:
     with hosts.together():
         prompt = how.read_prompt(using.encoding)
         model = words[0] if words else _newest_run()
-        config, variables, tokenizer = models.read_model(lesson, model, console.alert)
-    config, variables = using.configured(lesson, config), models.move_to_device(variables)
+        config, variables, tokenizer = model_folder.read_model(lesson, model, console.alert)
+    config, variables = using.configured(lesson, config), model_folder.move_to_device(variables)
     with using.watching(lesson):
         say_samples(lesson, (config, variables, tokenizer), prompt, how)
     say("", end="\n" if sys.stdout.isatty() else "")
@@ -130,7 +134,7 @@ def _eval(lesson: Lesson, words: list[str], flags: Flags) -> None:
     using, limit = fill(_Using, flags), fill(_Scoring, flags).eval_tokens
     with hosts.together():
         sources = split.files_to_score(words[1:])
-        config, variables, tokenizer = models.read_model(lesson, words[0], console.alert)
+        config, variables, tokenizer = model_folder.read_model(lesson, words[0], console.alert)
         corpus = Corpus(sources, tokenizer, using.encoding).section(0, limit or None)
         split.require_tokens(corpus, 2)
         fingerprint = corpus.fingerprint()
@@ -139,9 +143,9 @@ def _eval(lesson: Lesson, words: list[str], flags: Flags) -> None:
     mesh = tpu_utils.make_mesh()
     variables = tpu_utils.replicate(variables, mesh)
     with using.watching(lesson):
-        nats = scoring.mean_loss(lesson, config, variables, corpus, mesh)
+        nats = validation.mean_loss(lesson, config, variables, corpus, mesh)
     per_token = f"loss {nats:.4f}  perplexity {np.exp(nats):.2f}"
-    per_byte = f"bits per byte {scoring.bits_per_byte(nats, corpus):.4f}"
+    per_byte = f"bits per byte {validation.bits_per_byte(nats, corpus):.4f}"
     say(f"{per_token}  {per_byte}  ({len(corpus):,} tokens)")
 
 

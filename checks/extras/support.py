@@ -10,6 +10,7 @@ import pytest
 import jax_transformer as jt
 
 CHECKS = Path(__file__).parent.parent
+FIXTURES = CHECKS / "fixtures"
 PLAYS = (CHECKS.parent / "data/shakespeare.txt").read_text()
 SHAPE = "--n-layer 1 --n-embd 16 --n-head 2 --n-ctx 16 --batch-size 8"
 FLAGS = f"{SHAPE} --steps 6 --log-every 1 --save-every 2 --out run"

@@ -12,7 +12,7 @@ import pytest
 from support import PLAYS, with_merges, write
 
 import jax_transformer as jt
-from gpt2_extras import text_files
+from gpt2_extras.text import text_files
 from jax_transformer import Corpus, Tokenizer, UserError
 from test_transformer import TINY
 

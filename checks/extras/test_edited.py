@@ -7,10 +7,11 @@ import types
 from pathlib import Path
 
 import pytest
-from support import CHECKS, SHAPE, TRAIN, log_of, refusal, run
+from support import FIXTURES, SHAPE, TRAIN, log_of, refusal, run
 
 import jax_transformer as jt
-from gpt2_extras import Lesson, plan
+from gpt2_extras import Lesson
+from gpt2_extras.run import settings
 
 SOURCE = Path(jt.__file__).read_text()
 RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
@@ -32,8 +33,8 @@ def edited(*edits):
 
 
 def test_the_lesson_as_released_has_no_edited_default():
-    assert plan.edited_defaults(Lesson(vars(jt))) == {}
-    assert set(plan._DEFAULTS) == {*vars(jt.Config()), *vars(jt.Recipe())}
+    assert settings.edited_defaults(Lesson(vars(jt))) == {}
+    assert set(settings._DEFAULTS) == {*vars(jt.Config()), *vars(jt.Recipe())}
 
 
 def test_an_edited_default_beats_the_default_preset_and_says_so():
@@ -72,7 +73,7 @@ def test_a_print_is_no_other_model_and_nor_is_an_older_run_judged(trained, capsy
     mine = edited(("    D = X_btd.shape[-1]\n", "    D = X_btd.shape[-1]\n    print(cx.path)\n"))
     run("eval run text.txt --dtype bfloat16", mine)
     run(f"{TRAIN} --steps 7", mine)
-    shutil.copytree(CHECKS / "run_format_2", "old")
+    shutil.copytree(FIXTURES / "run_format_2", "old")
     run("eval old text.txt", edited(RELU))
     assert capsys.readouterr().err == ""
 

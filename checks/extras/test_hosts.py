@@ -11,7 +11,7 @@ from jax._src.compiler import get_compile_options
 from support import TRAIN, refusal
 
 import tpu_utils
-from gpt2_extras import chips, hosts
+from gpt2_extras.system import chips, hosts
 from tpu_utils import UserError
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import CHECKS, edit_json, refusal, run, with_merges, write
+from support import FIXTURES, edit_json, refusal, run, with_merges, write
 
 import jax_transformer as jt
 from jax_transformer import Tokenizer, UserError
@@ -106,7 +106,7 @@ def test_a_header_that_lies_is_refused(model, lie):
 
 
 def test_an_edited_number_of_heads_is_refused(model):
-    shutil.copytree(CHECKS / "run_format_1", "old")
+    shutil.copytree(FIXTURES / "run_format_1", "old")
     for folder in "m", "old":
         edit_json(f"{folder}/config.json", pad_token_id=0)
         jt.load_model(folder)

@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from support import CHECKS, run
+from support import FIXTURES, run
 
 import jax_transformer as jt
 import tpu_utils
@@ -76,7 +76,7 @@ def test_flags(command, capsys):
 
 def test_a_seed_gives_the_tokens_that_it_always_has():
     """The expected ids are those of the release that wrote the folder."""
-    shutil.copytree(CHECKS / "run_format_1_joined", "m")
+    shutil.copytree(FIXTURES / "run_format_1_joined", "m")
     config, variables, _ = jt.load_model("m")
     for how, ids in [
         ({}, [136, 111, 52, 153, 115, 227, 227, 222, 106, 30, 116, 227]),

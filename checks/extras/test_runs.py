@@ -16,11 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import CHECKS, PLAYS, SHAPE, TRAIN, contents, log_of, refusal, run, write
+from support import FIXTURES, PLAYS, SHAPE, TRAIN, contents, log_of, refusal, run, write
 
 import jax_transformer as jt
 import tpu_utils
-from gpt2_extras import Lesson, flags, plan, run_log
+from gpt2_extras import Lesson
+from gpt2_extras.commands import flags
+from gpt2_extras.run import run_log, settings
 from test_transformer import close, mesh_of, numpy_surprises
 
 
@@ -55,7 +57,7 @@ def test_a_run_shows_and_logs_what_it_should():
 
 
 def fitted(mesh, **given):
-    return plan.fit(flags.make_plan(Lesson(vars(jt)), given), mesh, "float32").recipe
+    return settings.fit(flags.make_plan(Lesson(vars(jt)), given), mesh, "float32").recipe
 
 
 @pytest.mark.parametrize("devices, size", [(1, 16), (3, 18), (7, 21)])
@@ -188,7 +190,7 @@ def test_a_flag_that_is_left_out_and_a_retuned_preset_change_nothing(monkeypatch
     command = f"text.txt --preset quick {SHAPE} --warmup 100 --lr 0.5 --log-every 1"
     run(f"{command} --steps 6 --out whole")
     run(f"{command} --steps 3 --out run")
-    monkeypatch.setitem(plan.PRESETS, "quick", plan.PRESETS["quick"] | {"beta1": 0.1})
+    monkeypatch.setitem(settings.PRESETS, "quick", settings.PRESETS["quick"] | {"beta1": 0.1})
     output = run("text.txt --out run --steps 6")
     assert losses() == losses("whole") and "--lr 0.5" in output
     assert "beta1 was 0.6, and is now 0.8" in run(
@@ -260,7 +262,7 @@ def test_another_programs_log_is_never_overwritten():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_folder_of_each_format_resumes(version):
-    shutil.copytree(CHECKS / f"run_format_{version}", "run")
+    shutil.copytree(FIXTURES / f"run_format_{version}", "run")
     assert run("sample run --prompt To --tokens 1").startswith("To")
     output = run("text.txt --steps 3 --log-every 1 --out run")
     assert [entry["step"] for entry in log_of()] == [1, 2, 3] and "leaks" not in output
@@ -268,7 +270,7 @@ def test_a_folder_of_each_format_resumes(version):
 
 def test_format_1_goes_on_with_its_own_split_batches_and_dropout_masks(model):
     """The expected losses are those of the release that wrote the folder, going on from it."""
-    shutil.copytree(CHECKS / "run_format_1_joined", "run")
+    shutil.copytree(FIXTURES / "run_format_1_joined", "run")
     ids = np.array(list(PLAYS[5000:9000].encode()), "<u2")
     write("set/input.txt", PLAYS[5000:9000])
     write("set/train.bin", ids[:3000])

@@ -15,13 +15,14 @@ import numpy as np
 
 from tpu_utils import require
 
-from . import Lesson, architecture, hub, likeness
-from .debugging import variable_shapes
-from .files import Pieces, read_json, reading, require_same, write_files
+from .. import Lesson
+from ..system.debugger import variable_shapes
+from ..system.files import Pieces, read_json, reading, require_same, write_files
+from ..text.tokenizer import Tokenizer
+from . import config_file, hub, likeness
 from .hub import WEIGHTS
-from .tensors import pack_tensors, read_notes, read_tensors
-from .tokenizer import Tokenizer
-from .tokenizer_files import checksum, read_tokenizer, tokenizer_files
+from .safetensors import pack_tensors, read_notes, read_tensors
+from .vocabulary import checksum, read_tokenizer, tokenizer_files
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables
@@ -33,21 +34,21 @@ _GPT2S_MATRIX = re.compile(r"(wte|h\.\d+\.(attn|mlp)\.c_(attn|fc|proj))\.weight"
 
 def _fields_in_format_1(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict[str, Any]:
     """Format 1 kept the fields added to a Config only among the settings of its run."""
-    settings = architecture.from_json(run["settings"])
-    architecture.require_fields(settings, [lesson.Config, lesson.Recipe], model)
+    settings = config_file.from_json(run["settings"])
+    config_file.require_fields(settings, [lesson.Config, lesson.Recipe], model)
     names = {field.name for field in fields(lesson.Config)}
     config = lesson.Config(**{name: settings[name] for name in names & set(settings)})
-    return architecture.model_fields(config)
+    return config_file.model_fields(config)
 
 
 def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
     """config.json. Weights that we saved repeat it, since no shape would betray a wrong n_head."""
-    found = architecture.read_shape(folder, model)
-    architecture.require_fields(found, [lesson.Config], model)
+    found = config_file.read_shape(folder, model)
+    config_file.require_fields(found, [lesson.Config], model)
     notes = read_notes(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
     with reading(folder / WEIGHTS):
         if "config" in notes:
-            trained = architecture.from_json(json.loads(notes["config"]))
+            trained = config_file.from_json(json.loads(notes["config"]))
         elif "run" in notes:
             trained = _fields_in_format_1(lesson, json.loads(notes["run"]), model)
             found = trained | found
@@ -65,8 +66,8 @@ def doubts(lesson: Lesson, config: Config, folder: Path, training: bool = False)
     if "run" in notes:
         with reading(weights):
             settings = dict(json.loads(notes["run"])["settings"])
-        for name, value in architecture.model_fields(config).items():
-            if name not in settings and name not in architecture.SHAPE:
+        for name, value in config_file.model_fields(config).items():
+            if name not in settings and name not in config_file.SHAPE:
                 found.append(f"{folder} was trained without {name}, whose default is {value!r}")
     return [*found, *filter(None, [likeness.difference(lesson, config, weights, training)])]
 
@@ -135,11 +136,11 @@ def model_files(
     config: Config, variables: Variables, tokenizer: Tokenizer, **notes: str
 ) -> dict[str, Pieces]:
     """The files of a model's folder, with the weights last."""
-    notes["config"] = json.dumps(architecture.model_fields(config))
+    notes["config"] = json.dumps(config_file.model_fields(config))
     notes["tokenizer_crc32"] = checksum(tokenizer)
     weights = {path: np.asarray(W, np.float32) for path, W in variables.items()}
     return {
-        **architecture.config_file(config, tokenizer, tied=_HEAD not in variables),
+        **config_file.config_file(config, tokenizer, tied=_HEAD not in variables),
         **tokenizer_files(tokenizer),
         WEIGHTS: pack_tensors(weights, **notes),
     }

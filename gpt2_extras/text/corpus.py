@@ -17,7 +17,7 @@ import numpy as np
 
 from tpu_utils import UserError, require
 
-from .console import progress
+from ..system.console import progress
 from .text_files import CHUNK, read_text
 from .token_files import TokenFile, is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer

@@ -18,15 +18,18 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import require
 
-from . import Lesson, architecture, chips, hosts, likeness, models, report
-from .console import alert, say
-from .corpus import Corpus
-from .debugging import unwatched, variable_shapes
-from .files import require_same
-from .plan import Plan, fit, require_host_memory
+from .. import Lesson
+from ..model import config_file, likeness, model_folder
+from ..system import chips, hosts
+from ..system.console import alert, say
+from ..system.debugger import unwatched, variable_shapes
+from ..system.files import require_same
+from ..text.corpus import Corpus
+from ..text.split import Sources, Split, read_split
+from ..text.tokenizer import Tokenizer
+from . import report
 from .run_folder import Beginning, Saved, Writer, read_saved, read_state, require_resumable
-from .split import Sources, Split, read_split
-from .tokenizer import Tokenizer
+from .settings import Plan, fit, require_host_memory
 
 if TYPE_CHECKING:
     from jax_transformer import TrainState
@@ -84,7 +87,7 @@ def _make_mesh(plan: Plan) -> Mesh:
 def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
     """The model's variables, and new ones for any that an edited lesson has added."""
     config, init = plan.config, plan.options.init
-    variables = models.read_model(lesson, init, alert, may_lack=True)[1]
+    variables = model_folder.read_model(lesson, init, alert, may_lack=True)[1]
     shapes = variable_shapes(lesson, config)
     if "wpe.weight" in variables:  # a shorter context needs only the first positions
         variables["wpe.weight"] = variables["wpe.weight"][: config.n_ctx]
@@ -116,7 +119,7 @@ def _saved_state(
 
 def _describe(plan: Plan, split: Split, saved: Saved | None, began: Beginning) -> Saved:
     """What this run's saves will say of it. The hosts must agree on that, and on the rhythm."""
-    identity = {name: getattr(plan.config, name) for name in architecture.SHAPE} | split.identity
+    identity = {name: getattr(plan.config, name) for name in config_file.SHAPE} | split.identity
     settings = json.loads(json.dumps(asdict(plan.config) | asdict(plan.recipe)))
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)

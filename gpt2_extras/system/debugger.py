@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from . import Lesson
+from .. import Lesson
 
 if TYPE_CHECKING:
     from jax_transformer import Batch, Config, TrainState

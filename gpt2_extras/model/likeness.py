@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from . import Lesson
-from .chips import hasty_compiler
-from .debugging import swapped, unwatched
-from .files import reading
-from .tensors import read_notes
+from .. import Lesson
+from ..system.chips import hasty_compiler
+from ..system.debugger import swapped, unwatched
+from ..system.files import reading
+from .safetensors import read_notes
 
 if TYPE_CHECKING:
     from jax_transformer import Config

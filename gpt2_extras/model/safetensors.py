@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_utils import require
 
-from .files import Pieces, reading
+from ..system.files import Pieces, reading
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype("<f4"),

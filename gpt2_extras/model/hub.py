@@ -16,10 +16,10 @@ from pathlib import Path
 
 from tpu_utils import UserError, require
 
-from .architecture import read_shape
-from .console import progress
-from .files import DamagedFile
-from .hosts import user_cache
+from ..system.console import progress
+from ..system.files import DamagedFile
+from ..system.hosts import user_cache
+from .config_file import read_shape
 
 WEIGHTS = "model.safetensors"
 TOKENIZER_FILES = [

@@ -14,9 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.stages import Lowered
 
-from . import Lesson
-from .chips import hasty_compiler
-from .debugging import swapped, unwatched
+from .. import Lesson
+from ..system.chips import hasty_compiler
+from ..system.debugger import swapped, unwatched
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Recipe

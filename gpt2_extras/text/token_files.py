@@ -7,7 +7,7 @@ import numpy as np
 
 from tpu_utils import require
 
-from .files import reading
+from ..system.files import reading
 
 _LLM_C = 20240520, 20240801  # how its files begin, for GPT-2 and for Llama
 _HEADER = 1024  # bytes

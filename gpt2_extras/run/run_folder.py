@@ -21,16 +21,18 @@ import numpy as np
 
 from tpu_utils import require
 
-from . import Lesson, architecture, models, run_log
-from .console import alert
-from .debugging import variable_shapes
-from .files import lock, read_json, reading, require_same, write_files
-from .hub import TOKENIZER_FILES, WEIGHTS
-from .likeness import likeness_of, source_of
+from .. import Lesson
+from ..model import config_file, model_folder
+from ..model.hub import TOKENIZER_FILES, WEIGHTS
+from ..model.likeness import likeness_of, source_of
+from ..model.safetensors import pack_tensors, read_notes, read_tensors
+from ..model.vocabulary import read_tokenizer
+from ..system.console import alert
+from ..system.debugger import variable_shapes
+from ..system.files import lock, read_json, reading, require_same, write_files
+from ..text.tokenizer import Tokenizer
+from . import run_log
 from .run_log import Entry
-from .tensors import pack_tensors, read_notes, read_tensors
-from .tokenizer import Tokenizer
-from .tokenizer_files import read_tokenizer
 
 if TYPE_CHECKING:
     from jax_transformer import Config, TrainState
@@ -120,7 +122,7 @@ def read_state(
     lesson: Lesson, folder: Path, saved: Saved, config: Config
 ) -> tuple[TrainState, Tokenizer]:
     """The saved state, on the host and shaped as the lesson's own, and the folder's tokenizer."""
-    trained = models.read_config(lesson, folder, folder)
+    trained = model_folder.read_config(lesson, folder, folder)
     tokenizer = read_tokenizer(folder, folder)
     refusal = f"cannot resume {folder} with this file's"
     variables = read_tensors(folder / WEIGHTS)
@@ -132,7 +134,7 @@ def read_state(
     wanted = jax.tree.map(np.shape, _optimizer_arrays(fresh))
     require_same(f"{refusal} optimiser", wanted, jax.tree.map(np.shape, found))
 
-    for doubt in models.doubts(lesson, trained, folder, training=True):
+    for doubt in model_folder.doubts(lesson, trained, folder, training=True):
         alert(doubt)
 
     def restore(path: tuple[Any, ...], A: Any) -> Any:
@@ -196,12 +198,12 @@ class Writer:
             files[_COMMAND] = [json.dumps(asdict(run.beginning), indent=1)]
         files[self._likeness.copy] = [self._source]
         model = self._config, state.variables, self._tokenizer
-        files |= models.model_files(*model, run=notes, lesson=self._likeness.note())
+        files |= model_folder.model_files(*model, run=notes, lesson=self._likeness.note())
         write_files(self._folder, files)
         for old in set(self._folder.glob("optimizer-*.safetensors*")) - {self._folder / optimizer}:
             old.unlink()
 
 
 def require_resumable(lesson: Lesson, folder: Path, saved: Saved, identity: dict[str, Any]) -> None:
-    architecture.require_fields(saved.settings, [lesson.Config, lesson.Recipe], folder)
+    config_file.require_fields(saved.settings, [lesson.Config, lesson.Recipe], folder)
     require_same(f"this command is not that of the run in {folder}", identity, saved.identity)

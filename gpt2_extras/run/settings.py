@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from tpu_utils import require
 
-from . import Lesson
-from .tokenizer import Tokenizer
+from .. import Lesson
+from ..text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Recipe

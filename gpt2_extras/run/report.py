@@ -12,15 +12,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from . import chips
-from .console import drop_output, say
+from ..system import chips
+from ..system.console import drop_output, say
+from ..text.split import Sources, Split, leaks, listed
+from ..text.text_files import CHUNK
 from .run_log import Entry
-from .split import Sources, Split, leaks, listed
-from .text_files import CHUNK
 
 if TYPE_CHECKING:
-    from .corpus import Corpus
-    from .plan import Plan
+    from ..text.corpus import Corpus
+    from .settings import Plan
 
 _CLEARLY = 0.02  # nats: more than val_loss wavers late in a run
 

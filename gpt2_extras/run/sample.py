@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from tpu_utils import require
 
-from . import Lesson
-from .console import say, say_sampled, warn
-from .text_files import decode, read_text
-from .tokenizer import Tokenizer
+from .. import Lesson
+from ..system.console import say, say_sampled, warn
+from ..text.text_files import decode, read_text
+from ..text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables

@@ -21,12 +21,14 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import require
 
-from . import Lesson, ahead, debugging, hosts, report, sampling, scoring
-from .console import say, say_sampled
-from .corpus import Corpus
-from .plan import Plan
+from .. import Lesson
+from ..system import debugger, hosts
+from ..system.console import say, say_sampled
+from ..text.corpus import Corpus
+from . import ahead, report, sample, validation
 from .run_folder import Writer
 from .run_log import Entry
+from .settings import Plan
 from .start import Start
 
 if TYPE_CHECKING:
@@ -74,7 +76,7 @@ class _Monitor:
     val_losses: dict[int, float] = field(default_factory=dict)  # by step; a fine-tune's from 0
 
     def validate(self, variables: Any, step: int) -> float:
-        value = scoring.mean_loss(self.lesson, self.plan.config, variables, self.val, self.mesh)
+        value = validation.mean_loss(self.lesson, self.plan.config, variables, self.val, self.mesh)
         require(math.isfinite(value), f"val_loss is not finite at step {step}: lower --lr")
         self.val_losses[step] = value
         return value
@@ -173,7 +175,7 @@ def _conclude(lesson: Lesson, plan: Plan, state: TrainState, history: list[Entry
         report.say_curve(history)
     say(f"step {state.step} is saved in {plan.out}; here is a sample")
     model = plan.config, tpu_utils.to_host(state.variables), plan.tokenizer
-    say_sampled(sampling.continue_text(lesson, model, "\n", sampling.Sampling()))
+    say_sampled(sample.continue_text(lesson, model, "\n", sample.Sampling()))
     say("")
 
 
@@ -186,8 +188,8 @@ def run(lesson: Lesson, start: Start) -> bool:
     with ExitStack() as stack:
         if writer:
             stack.enter_context(closing(writer))
-        if plan.options.debug or debugging.wants_nans():
-            stack.enter_context(debugging.plain_training(lesson))
+        if plan.options.debug or debugger.wants_nans():
+            stack.enter_context(debugger.plain_training(lesson))
         elif hosts.host_count() == 1 and not ahead.is_debugger_near() and not start.is_finished:
             programs = ahead.Programs(lesson, plan.config, plan.recipe, mesh, start.shapes)
             stack.enter_context(ahead.compiling(programs))

@@ -12,13 +12,14 @@ from typing import Any, NoReturn, get_args, get_type_hints
 
 from tpu_utils import UserError, require
 
-from . import Lesson, architecture, hub, models
-from .files import require_same
-from .likeness import lesson_file
-from .plan import PRESETS, Fitting, Options, Plan, edited_defaults, require_within_limits
-from .run_folder import Beginning, Saved
-from .tokenizer import Tokenizer
-from .tokenizer_files import load_tokenizer
+from .. import Lesson
+from ..model import config_file, hub, model_folder
+from ..model.likeness import lesson_file
+from ..model.vocabulary import load_tokenizer
+from ..run.run_folder import Beginning, Saved
+from ..run.settings import PRESETS, Fitting, Options, Plan, edited_defaults, require_within_limits
+from ..system.files import require_same
+from ..text.tokenizer import Tokenizer
 
 Flags = dict[str, Any]  # only those that were given
 _FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
@@ -87,7 +88,7 @@ def fill(kind: Any, values: dict[str, Any]) -> Any:
     """The dataclass `kind`, with those of `values` that are its fields. Errors name flags."""
     own = {field.name: values[field.name] for field in fields(kind) if field.name in values}
     try:
-        return kind(**architecture.from_json(own))
+        return kind(**config_file.from_json(own))
     except UserError as error:
         names = "|".join(field.name for field in fields(kind))
         message = re.sub(rf"(?<![\w-])({names})\b", lambda name: _spelling(name[0]), str(error))
@@ -146,10 +147,10 @@ def _shape_of_init(
     lesson: Lesson, init: str, values: dict[str, Any], flags: Flags, may_shorten: bool
 ) -> Flags:
     with hub.opened(init, "config.json") as folder:
-        shape = architecture.model_fields(models.read_config(lesson, folder, init))
+        shape = config_file.model_fields(model_folder.read_config(lesson, folder, init))
     if may_shorten:
         shape["n_ctx"] = min(shape["n_ctx"], values["n_ctx"])
-    fixed = {name: shape[name] for name in architecture.SHAPE}
+    fixed = {name: shape[name] for name in config_file.SHAPE}
     asked = {name: flags.get(name, size) for name, size in fixed.items()}
     require_same(f"flags cannot change the shape of {init}", asked, fixed)
     return shape | {name: values[name] for name in shape if name in values and name not in fixed}
@@ -165,7 +166,7 @@ def make_plan(lesson: Lesson, flags: Flags, saved: Saved | None = None, tokens: 
     if options.init:
         may_shorten = origins.get("n_ctx") in ("a flag", "an edit", "the saved run")
         values |= _shape_of_init(lesson, options.init, values, flags, may_shorten)
-        origins |= {name: "--init" for name in architecture.SHAPE if name not in flags}
+        origins |= {name: "--init" for name in config_file.SHAPE if name not in flags}
     config = fill(lesson.Config, values)
     require_within_limits(config, recipe)
     try:
@@ -175,7 +176,7 @@ def make_plan(lesson: Lesson, flags: Flags, saved: Saved | None = None, tokens: 
             raise
         raise UserError(f"{tokens} is taken to hold GPT-2's ids, but {error}") from None
     if options.init:
-        models.fit_tokenizer(tokenizer, config, options.init)
+        model_folder.fit_tokenizer(tokenizer, config, options.init)
     else:
         config = replace(config, n_vocab=tokenizer.n_vocab)
     fitting = fill(Fitting, values | {"fixed": fixed})

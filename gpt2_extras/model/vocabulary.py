@@ -8,10 +8,10 @@ from typing import Any
 
 from tpu_utils import require
 
+from ..system.files import DamagedFile, Pieces, read_json, reading
+from ..text.tokenizer import ALPHABET, END_OF_TEXT, Tokenizer
 from . import hub
-from .files import DamagedFile, Pieces, read_json, reading
-from .tensors import read_notes
-from .tokenizer import ALPHABET, END_OF_TEXT, Tokenizer
+from .safetensors import read_notes
 
 # Any of these, turned on, would give other ids than ours.
 _UNSUPPORTED = """normalizer add_prefix_space add_bos_token add_eos_token special_tokens lstrip

@@ -7,8 +7,8 @@ from typing import Any
 
 from tpu_utils import require
 
-from .console import warn
-from .files import reading, write_files
+from ..system.console import warn
+from ..system.files import reading, write_files
 
 Entry = dict[str, Any]
 _NAME = "log.jsonl"

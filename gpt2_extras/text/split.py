@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tpu_utils import require
 
-from .console import warn
+from ..system.console import warn
 from .corpus import Corpus, Source, blaming, find_sources
 from .token_files import is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
-from . import Lesson
-from .console import progress
-from .corpus import Corpus
-from .text_files import CHUNK
+from .. import Lesson
+from ..system.console import progress
+from ..text.corpus import Corpus
+from ..text.text_files import CHUNK
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tpu_utils import require
 
-from .files import Pieces, read_json, reading
-from .tokenizer import Tokenizer
+from ..system.files import Pieces, read_json, reading
+from ..text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from jax_transformer import Config

@@ -1,0 +1,1 @@
+"""The commands and their flags. Each command has a file of its own."""

@@ -1,0 +1,1 @@
+"""Hugging Face GPT-2 folders: their config, weights and vocabulary, and downloading them."""
