@@ -62,27 +62,6 @@ print(Config().n_vocab, hasattr(edited, "Tokenizer")); edited.Tokenizer"""
     assert output == "257 False\n" and "'Tokenizer', which needs the folder gpt2_extras" in errors
 
 
-def test_each_program_is_compiled_once_and_ahead():
-    """The plain call waits for all four programs here, so that no race decides the result."""
-    script = f"""
-import re, threading, jax, jax_transformer as jt
-seen, compiled, real = [], threading.Semaphore(0), jt.plain_call
-def note(event, seconds, fun_name="", **more):
-    if event.endswith("backend_compile_duration") and re.search("_step|score", fun_name):
-        seen.append((fun_name, threading.current_thread() is not threading.main_thread()))
-        compiled.release()
-jax.monitoring.register_event_duration_secs_listener(note)
-jt.plain_call = lambda *args: all(compiled.acquire(timeout=120) for _ in range(4)) and real(*args)
-jt.main("{TINY} --steps 2".split())
-for name, ahead in seen:
-    print("SEEN", name, ahead)
-"""
-    seen = printed(finish(start("-c", [script], PYTHONPATH=ROOT))[0])
-    assert sorted(seen) == [
-        f"jit({name}) True" for name in ("decode_step", "decode_step", "score", "train_step")
-    ]
-
-
 @pytest.mark.parametrize("devices", [3, 32])
 def test_the_default_runs_on_any_number_of_devices(devices):
     output, _ = finish(start(PRODUCT, "text.txt --steps 5 --out run", JAX_NUM_CPU_DEVICES=devices))

@@ -29,12 +29,12 @@ sys.path[:0] = [str(Path(__file__).resolve().parent.parent), os.getcwd()]
 
 import jax  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
-from jax.sharding import NamedSharding, PartitionSpec  # noqa: E402
+from jax.sharding import Mesh, NamedSharding, PartitionSpec  # noqa: E402
 
 import tpu_utils  # noqa: E402
 from gpt2_extras import Lesson  # noqa: E402
 from gpt2_extras.commands import flags  # noqa: E402
-from gpt2_extras.run import ahead, settings  # noqa: E402
+from gpt2_extras.run import settings  # noqa: E402
 from gpt2_extras.system import chips  # noqa: E402
 
 _LESSON = Lesson(vars(importlib.import_module(os.getenv("LESSON", "jax_transformer"))))
@@ -146,22 +146,43 @@ def _devices(topology: str) -> list[Any]:
         raise tpu_utils.UserError(f"no compiler for {topology} ({error}): {advice}") from None
 
 
+def _placed(A: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(A.shape, A.dtype, sharding=sharding)
+
+
+def _step(variables: Any, plan: settings.Plan, mesh: Mesh) -> Any:
+    """The lesson's training step, traced on shapes alone."""
+    state = jax.eval_shape(_LESSON.init_state, variables)
+    state = jax.tree.map(_placed, state, _LESSON.state_layout(state, plan.recipe, mesh))
+    X_bt = jax.ShapeDtypeStruct((plan.recipe.batch_size, plan.config.n_ctx), "int32")
+    X_bt = _placed(X_bt, NamedSharding(mesh, PartitionSpec("data")))
+    return _LESSON.train_step.lower(state, (X_bt, X_bt), plan.config, plan.recipe, mesh)
+
+
+def _decoding(variables: Any, config: Any, device: Any) -> Any:
+    """Feeding one token, when the cache has room for a whole context."""
+    one = NamedSharding(tpu_utils.make_mesh([device]), PartitionSpec())
+    cache = _LESSON.empty_cache.eval_shape(config, config.n_ctx)
+    arguments = variables, cache, jax.ShapeDtypeStruct((1, 1), "int32")
+    arguments = jax.tree.map(lambda A: _placed(A, one), arguments)
+    return _LESSON.decode_step.lower(*arguments, 0, 1, config)
+
+
 def _compile_for(topology: str, wish: settings.Plan, decoding: bool) -> dict[str, dict[str, Any]]:
     """The facts about the training step on one topology, and perhaps the decoding step."""
     mesh = tpu_utils.make_mesh(_devices(topology))
     fitted = settings.fit(wish, mesh, "bfloat16")
     config, recipe, kind = fitted.config, fitted.recipe, mesh.devices[0].device_kind
     shapes = _LESSON.variable_shapes(config)
-    programs = ahead.Programs(_LESSON, config, recipe, mesh, shapes)
+    variables = {path: jax.ShapeDtypeStruct(shape, "float32") for path, shape in shapes.items()}
     print(f"{topology}: {mesh.size} x {kind}")
     rows = recipe.batch_size // mesh.size
     title = f"training step, {rows} x {config.n_ctx} tokens a device in {recipe.accumulate} parts"
     flops = rows * config.n_ctx * chips.flops_per_token(config)
-    facts = {"training": _report(title, programs.step(), kind, flops)}
+    facts = {"training": _report(title, _step(variables, fitted, mesh), kind, flops)}
     facts["training"]["weights"] = sum(map(math.prod, shapes.values()))
     if decoding:
-        one = NamedSharding(tpu_utils.make_mesh([mesh.devices[0]]), PartitionSpec())
-        lowered = programs.decoding(1, one)
+        lowered = _decoding(variables, config, mesh.devices[0])
         facts["decoding"] = _report("decoding step, full cache", lowered, kind)
     return facts
 

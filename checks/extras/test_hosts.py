@@ -2,7 +2,6 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -101,14 +100,14 @@ def test_cores_become_devices_that_divide_the_batch(monkeypatch, cores, rows, de
     assert settings == {"jax_num_cpu_devices": devices}
 
 
-def test_haste_is_only_for_the_thread_that_asks():
+def test_haste_lasts_only_for_its_block():
     def is_hasty():
         options = get_compile_options(1, 1).executable_build_options.debug_options
         return options.xla_backend_optimization_level == 0
 
     jax.config.update("jax_disable_most_optimizations", False)
-    with tpu_utils.hasty_compiler(), ThreadPoolExecutor(1) as other:
-        assert is_hasty() and not other.submit(is_hasty).result()
+    with tpu_utils.hasty_compiler():
+        assert is_hasty() and jax.config.values["jax_disable_most_optimizations"] is True
     assert not is_hasty()
     jax.config.update("jax_disable_most_optimizations", True)  # as the other tests have it
 

@@ -22,10 +22,10 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson
-from ..system import debugger, hosts
+from ..system import chips, debugger, hosts
 from ..system.console import say, say_sampled
 from ..text.corpus import Corpus
-from . import ahead, report, sample, validation
+from . import report, sample, validation
 from .run_folder import Writer
 from .run_log import Entry
 from .settings import Plan
@@ -190,9 +190,9 @@ def run(lesson: Lesson, start: Start) -> bool:
             stack.enter_context(closing(writer))
         if plan.options.debug or debugger.wants_nans():
             stack.enter_context(debugger.plain_training(lesson))
-        elif hosts.host_count() == 1 and not ahead.is_debugger_near() and not start.is_finished:
-            programs = ahead.Programs(lesson, plan.config, plan.recipe, mesh, start.shapes)
-            stack.enter_context(ahead.compiling(programs))
+        else:
+            hasty_call = chips.hasty_compiler()(lesson.plain_call)
+            stack.enter_context(debugger.swapped(lesson, plain_call=hasty_call))
         state = start.state if start.is_finished else _train(lesson, start, monitor)
         assert state is not None
         if int(state.step) < plan.recipe.steps:

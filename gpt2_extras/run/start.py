@@ -42,7 +42,6 @@ class Start:
     plan: Plan  # fitted to the devices and the text
     command: str  # without --out
     mesh: Mesh
-    shapes: dict[str, tuple[int, ...]]  # of the variables
     split: Split
     scored: Corpus  # as much of the validation text as --eval-tokens allows
     step: int
@@ -175,4 +174,4 @@ def prepare(
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))
     _say_schedule(wish, plan, run, saved)
-    return Start(plan, began.command, mesh, shapes, split, scored, run.step, state, writer)
+    return Start(plan, began.command, mesh, split, scored, run.step, state, writer)

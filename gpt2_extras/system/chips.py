@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,29 +54,12 @@ def use_cpu_cores(rows: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-class _OnThisThread:
-    """A value for one of JAX's global flags that is true only on the thread that made it."""
-
-    def __init__(self) -> None:
-        self._thread = threading.current_thread()
-
-    def __bool__(self) -> bool:
-        return threading.current_thread() is self._thread
-
-
 @contextmanager
 def hasty_compiler() -> Iterator[None]:
-    """For code that runs only once: a CPU would spend longer on optimising it than on running.
-
-    What other threads compile meanwhile is optimised as usual.
-    """
+    """For code that runs only once: a CPU would spend longer on optimising it than on running."""
     option = "jax_disable_most_optimizations"
     before = jax.config.values[option]
-    if not before and jax.default_backend() == "cpu":
-        with suppress(TypeError, ValueError):
-            jax.config.update(option, _OnThisThread())
-        if not isinstance(jax.config.values[option], _OnThisThread):  # a JAX that wants a bool
-            jax.config.update(option, before)
+    jax.config.update(option, before or jax.default_backend() == "cpu")
     try:
         yield
     finally:
