@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 
 import numpy as np
@@ -78,12 +79,14 @@ def test_hosts_that_disagree_all_stop_with_the_reason():
             assert reason in errors and "Traceback" not in errors
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_host_ends_the_other_with_the_save_to_resume_from(number):
-    """A stopped host breaks no connection, and the other just waits, as it would on a TPU."""
+def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save():
     hosts = pod(*[f"{TINY} --steps 1000000 --log-every 50 --save-every 50 --out run"] * 2)
-    wait_for_step(hosts[0], "run", 150)
-    hosts[1].send_signal(number)
+    wait_for_step(hosts[0], "run", 50)
+    hosts[1].send_signal(signal.SIGSTOP)
+    time.sleep(23)
+    hosts[1].send_signal(signal.SIGCONT)
+    wait_for_step(hosts[0], "run", log_of("run")[-1]["step"] + 100)
+    hosts[1].kill()
     errors = finish(hosts[0], status=1)[1]
     (step,) = re.findall(r"a host was lost.* the save of step (\d+) in run", errors)
     assert Path(f"run/optimizer-{step}.safetensors").exists()

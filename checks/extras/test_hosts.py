@@ -1,6 +1,7 @@
 """Starting on imagined machines, and signals. Nothing here makes a connection."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -16,9 +17,13 @@ from tpu_utils import UserError
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Starts on an imagined machine, and gives the arguments of each attempt to join a pod."""
+    """Starts on an imagined machine, and gives the patience of each attempt to join a pod."""
     joined = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **how: joined.append(how))
+
+    def initialize(heartbeat_timeout_seconds=100):
+        joined.append(heartbeat_timeout_seconds)
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
 
     def start(tpu, libtpu=True, backend="tpu", **environment):
         monkeypatch.setattr(
@@ -51,7 +56,7 @@ def machine(monkeypatch):
     ],
 )
 def test_only_a_tpu_vm_looks_for_a_pod(machine, capsys, facts, joins):
-    assert machine(**facts) == [{}] * joins
+    assert machine(**facts) == [300] * joins
     assert ("every worker must be started" in capsys.readouterr().err) == joins
 
 
@@ -120,3 +125,8 @@ def test_a_hang_up_stops_a_run_except_under_nohup(before, stops):
         signal.raise_signal(signal.SIGHUP)
         assert asked_to_stop(1) == stops
     assert signal.signal(signal.SIGHUP, original) == before
+
+
+def test_no_private_name_of_jax_is_imported_with_a_module():
+    sources = Path(hosts.__file__).parent.parent.rglob("*.py")
+    assert not re.findall(r"(?m)^(?:from|import) jax\._.*", "".join(map(Path.read_text, sources)))

@@ -6,24 +6,24 @@ import os
 import re
 import signal
 import sys
-import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state  # no public name has the cluster's size or its store
 from jax.experimental import multihost_utils
 
 from tpu_utils import require
 
 from . import chips
+
+_PATIENCE = 300  # seconds without a sign of life, after which JAX counts a host as lost
 
 # ---- Starting -----------------------------------------------------------------------------------
 
@@ -43,6 +43,13 @@ def _may_be_tpu_pod() -> bool:
     return "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
+def _cluster_size() -> int:
+    """jax.process_count() would start the TPU, after which a cluster cannot be left."""
+    from jax._src.distributed import global_state  # private, so only a TPU VM comes here
+
+    return global_state.num_processes
+
+
 def _join_pod(on_tpu: bool) -> None:
     """Connect to the other hosts: those that the environment names, or else the TPU's own."""
     address = os.getenv("JAX_COORDINATOR_ADDRESS")
@@ -54,12 +61,16 @@ def _join_pod(on_tpu: bool) -> None:
     require(valid or not address, f"a pod needs all of {named}")
     print("Joining the hosts, if any: every worker must be started.", file=sys.stderr)
     on_sigterm = signal.getsignal(signal.SIGTERM)
+    options: dict[str, Any] = {}
+    if "heartbeat_timeout_seconds" in signature(jax.distributed.initialize).parameters:
+        options["heartbeat_timeout_seconds"] = _PATIENCE  # JAX 0.6.2 has a fixed 100
     if address:
-        jax.distributed.initialize(address, int(n), int(i), cluster_detection_method="deactivate")
+        options["cluster_detection_method"] = "deactivate"
+        jax.distributed.initialize(address, int(n), int(i), **options)
     else:
         with suppress(ValueError, IndexError):  # JAX found no list of hosts: we may be alone
-            jax.distributed.initialize()
-    if jax.distributed.is_initialized() and global_state.num_processes == 1:
+            jax.distributed.initialize(**options)
+    if jax.distributed.is_initialized() and (int(n) if address else _cluster_size()) == 1:
         # A cluster of one would keep SIGTERM, and a port on which the next command would abort us.
         jax.distributed.shutdown()
         with suppress(ValueError, TypeError):  # off the main thread, or the handler is not Python's
@@ -178,52 +189,20 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
             signal.signal(number, handler)
 
 
-_PATIENCE = 20  # seconds without a sign of life, after which a host counts as lost
 _BROKEN_LINK = r"Gloo .*failed|NCCL .*failed|[Cc]oordination service"
-
-
-def _watch_pulses(ended: threading.Event, on_loss: Callable[[str], NoReturn]) -> None:
-    """Every second, count up in the cluster's store, and see that the other hosts do."""
-    store: Any = global_state.client
-    seen, silent = dict[str, str](), Counter[str]()
-    for beat in itertools.count():
-        try:
-            store.key_value_set(f"pulse/{host_index()}", str(beat), allow_overwrite=True)
-            pulses = dict(store.key_value_dir_get("pulse/"))
-        except RuntimeError:
-            on_loss("the first host does not answer")
-        for name, pulse in pulses.items():
-            silent[name] = silent[name] + 1 if pulse == seen.get(name) else 0
-            if silent[name] >= _PATIENCE:
-                on_loss(f"host {name.split('/')[-1]} has been silent for {_PATIENCE} s")
-        seen = pulses
-        if ended.wait(1):
-            return
 
 
 @contextmanager
 def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
-    """Left alone, the others would hang until JAX's timeout, and then abort in C++."""
-    if host_count() == 1:
-        yield
-        return
-
-    def on_loss(sign: str) -> NoReturn:
-        try:
-            print(f"error: a host was lost ({sign}): {remedy()}", file=sys.stderr, flush=True)
-        finally:
-            os._exit(1)  # an ordinary exit would wait for the lost host
-
-    ended = threading.Event()
-    watcher = threading.Thread(target=_watch_pulses, args=(ended, on_loss), daemon=True)
-    watcher.start()
+    """A broken connection ends this host at once. A silent host is left to JAX's timeout."""
     try:
         yield
         from_all_hosts(None)  # a host that finished early would seem lost
     except (RuntimeError, ValueError) as error:
-        if re.search(_BROKEN_LINK, str(error)):
-            on_loss("its connection broke")
+        if host_count() > 1 and re.search(_BROKEN_LINK, str(error)):
+            try:
+                problem = "a host was lost (its connection broke)"
+                print(f"error: {problem}: {remedy()}", file=sys.stderr, flush=True)
+            finally:
+                os._exit(1)  # an ordinary exit would wait for the lost host
         raise
-    finally:
-        ended.set()
-        watcher.join()
