@@ -5,17 +5,17 @@ import re
 import pytest
 import tpu_compile
 
-from gpt2_extras.commands import flags
+from gpt2_extras.run import settings
 
 SMALL = dict(n_layer=1, n_embd=128, n_head=2, n_ctx=128)
 
 
 def compile_for(topology, decoding=False, **given):
-    plan = flags.make_plan(tpu_compile._LESSON, SMALL | given)
+    plan = settings.make_plan(tpu_compile._LESSON, SMALL | given)
     return tpu_compile._compile_for(topology, plan, decoding)
 
 
-@pytest.mark.parametrize("topology", tpu_compile._TOPOLOGIES)
+@pytest.mark.parametrize("topology", ["v3:2x2", "v5e:16x16"])
 def test_matmuls_are_bfloat16_and_state_is_donated_and_gradients_cross_once(topology):
     pod = topology == "v5e:16x16"  # it also takes dropout and remat, which are slow to compile
     more = dict(batch_size=1024, dropout=0.1, remat=True) if pod else dict(batch_size=32)

@@ -34,7 +34,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec  # noqa: E402
 import tpu_utils  # noqa: E402
 from gpt2_extras import Lesson  # noqa: E402
 from gpt2_extras.commands import flags  # noqa: E402
-from gpt2_extras.run import settings  # noqa: E402
+from gpt2_extras.run import fitting, settings  # noqa: E402
 from gpt2_extras.system import chips  # noqa: E402
 
 _LESSON = Lesson(vars(importlib.import_module(os.getenv("LESSON", "jax_transformer"))))
@@ -171,7 +171,7 @@ def _decoding(variables: Any, config: Any, device: Any) -> Any:
 def _compile_for(topology: str, wish: settings.Plan, decoding: bool) -> dict[str, dict[str, Any]]:
     """The facts about the training step on one topology, and perhaps the decoding step."""
     mesh = tpu_utils.make_mesh(_devices(topology))
-    fitted = settings.fit(wish, mesh, "bfloat16")
+    fitted = fitting.fit(wish, mesh, "bfloat16")
     config, recipe, kind = fitted.config, fitted.recipe, mesh.devices[0].device_kind
     shapes = _LESSON.variable_shapes(config)
     variables = {path: jax.ShapeDtypeStruct(shape, "float32") for path, shape in shapes.items()}
@@ -198,7 +198,7 @@ def _main() -> None:
     try:
         _, given = parser.flags(sys.argv[1:])
         wanted, decoding = given.pop("topology"), not given.pop("no_decoding")
-        wish = flags.make_plan(_LESSON, given)
+        wish = settings.make_plan(_LESSON, given)
         for topology in wanted:
             try:
                 _compile_for(topology, wish, decoding)

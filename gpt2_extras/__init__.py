@@ -2,17 +2,50 @@
 
 Nothing here imports jax_transformer when it runs. People copy that file and edit it, and an import
 would silently run the original. The lesson hands itself over instead, as a `Lesson`.
+
+The folders are layers: commands, run, model, text, system. Each imports only from later ones.
 """
 
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 
 class Lesson:
-    """A live view of jax_transformer.py or an edited copy, made from its globals()."""
+    """A live view of jax_transformer.py or an edited copy, made from its globals().
+
+    These are all the names that the extras need of it. People keep their copies for months, so a
+    name that is added here must be optional: ask for it with `hasattr`.
+    """
+
+    # The model
+    Config: Any
+    VariableContext: Any
+    dropout: Any
+    transformer: Any
+    variable_shapes: Any
+    # Training
+    Recipe: Any
+    loss: Any
+    gradient: Any
+    init_state: Any
+    loss_and_gradients: Any
+    state_layout: Any
+    train_step: Any
+    windows: Any
+    batch_starts: Any
+    plain_call: Any
+    train: Any
+    # Scoring and sampling
+    score: Any
+    rows_to_score: Any
+    evaluate: Any
+    empty_cache: Any
+    decode_step: Any
+    generate: Any
 
     def __init__(self, names: dict[str, Any]) -> None:
         self.__dict__ = names
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    @property  # so that a global of this name in the lesson does not hide it
+    def file(self) -> Path:
+        return Path(vars(self).get("__file__", "jax_transformer.py"))

@@ -13,7 +13,7 @@ from support import TRAIN, edit_json, refusal, run, with_merges, write
 
 import jax_transformer as jt
 import tpu_utils
-from gpt2_extras.run.sample import Sampling
+from gpt2_extras.commands.sample import Sampling
 from test_transformer import TINY, numpy_gpt2, random_variables
 
 

@@ -11,7 +11,7 @@ from support import FIXTURES, SHAPE, TRAIN, log_of, refusal, run
 
 import jax_transformer as jt
 from gpt2_extras import Lesson
-from gpt2_extras.run import settings
+from gpt2_extras.run import presets
 
 SOURCE = Path(jt.__file__).read_text()
 RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
@@ -33,8 +33,8 @@ def edited(*edits):
 
 
 def test_the_lesson_as_released_has_no_edited_default():
-    assert settings.edited_defaults(Lesson(vars(jt))) == {}
-    assert set(settings._DEFAULTS) == {*vars(jt.Config()), *vars(jt.Recipe())}
+    assert presets.edited_defaults(Lesson(vars(jt))) == {}
+    assert set(presets._DEFAULTS) == {*vars(jt.Config()), *vars(jt.Recipe())}
 
 
 def test_an_edited_default_beats_the_default_preset_and_says_so():

@@ -1,8 +1,10 @@
 """Model folders, and downloading them."""
 
+import bdb
 import http.server
 import json
 import shutil
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -278,3 +280,13 @@ def test_a_wrong_init_fails_before_the_text_is_read(model):
     write("bad.txt", b"\xff")
     write("m/model.safetensors", Path("m/model.safetensors").read_bytes()[:-4])
     assert "model.safetensors" in refusal("bad.txt --init m")
+
+
+def test_load_model_leaves_the_streams_and_the_debugger_alone(trained, monkeypatch):
+    def process():
+        return sys.stdin, sys.stdout, sys.breakpointhook, bdb.Bdb.set_trace
+
+    seen, real = set(), jt.mlp
+    monkeypatch.setattr(jt, "mlp", lambda cx, X: seen.add(process()) or real(cx, X))
+    jt.load_model("run")
+    assert seen == {process()}

@@ -33,12 +33,22 @@ RELEASED = {
         load_tokenizer(model) variable_shapes(config) load_model(model)
         save_model(path,config,variables,tokenizer) main(argv)
         train(config,recipe,tokens,mesh,state) activations(config,variables,X_bt,edits)
+        Metrics Shortcuts(blocked,flat,rounded) VariableContext.mark(self,name,X)
+        attention(cx,Q_bhtk,K_bhsk,V_bhsk) blocked_attention(cx,Q_bhtk,K_bhsk,V_bhsk)
+        embed(cx,X_bt) unembed(cx,X_btd) gradient(cx,X_bt,Y_bt) state_layout(state,recipe,mesh)
+        windows(config,tokens,starts_b) batch_starts(step,n_tokens,config,recipe)
+        plain_call(config,variables,batch,seed) score(variables,X_bt,Y_bt,config)
+        rows_to_score(config,mesh) padded_length(length,config) candidates(logits_v,top_k,top_p)
+        generate(config,variables,prompt,*,top_p,banned) train_and_sample(path)
+        Corpus(paths,tokenizer,encoding,*,format_1) Corpus.section(self,start,stop)
     """,
     tpu_utils: """
         UserError PEAK_FLOPS require(condition,message) make_mesh(devices) replicate(tree,mesh)
         shard_rows(load,items,mesh) to_host(tree) data_parallel(fn,mesh) fast_dtype()
         use_cpu_cores(rows) hasty_compiler() user_cache() initialize() say(text,end)
         from_all_hosts(value) broadcast(tree,host) together() stop_requests()
+        fold_key shardings(tree,mesh,cut) place(tree,layout) has_extras()
+        from_extras(name,offered,module)
     """,
 }
 FLAGS = {

@@ -21,8 +21,7 @@ from support import FIXTURES, PLAYS, SHAPE, TRAIN, contents, log_of, refusal, ru
 import jax_transformer as jt
 import tpu_utils
 from gpt2_extras import Lesson
-from gpt2_extras.commands import flags
-from gpt2_extras.run import run_log, settings
+from gpt2_extras.run import fitting, presets, settings, writer
 from test_transformer import close, mesh_of, numpy_surprises
 
 
@@ -57,7 +56,7 @@ def test_a_run_shows_and_logs_what_it_should():
 
 
 def fitted(mesh, **given):
-    return settings.fit(flags.make_plan(Lesson(vars(jt)), given), mesh, "float32").recipe
+    return fitting.fit(settings.make_plan(Lesson(vars(jt)), given), mesh, "float32").recipe
 
 
 @pytest.mark.parametrize("devices, size", [(1, 16), (3, 18), (7, 21)])
@@ -83,7 +82,7 @@ def test_fine_tuning_starts_from_the_model_and_can_shorten_its_context(model):
 
 
 def test_a_slow_log_does_not_hold_up_the_steps(monkeypatch):
-    trained, real_train, real_append = threading.Event(), jt.train, run_log.append
+    trained, real_train, real_append = threading.Event(), jt.train, writer._append_to_log
 
     def train(*arguments):
         for step, update in enumerate(real_train(*arguments), 1):
@@ -96,7 +95,7 @@ def test_a_slow_log_does_not_hold_up_the_steps(monkeypatch):
         real_append(*arguments)
 
     monkeypatch.setattr(jt, "train", train)
-    monkeypatch.setattr(run_log, "append", append)
+    monkeypatch.setattr(writer, "_append_to_log", append)
     run(f"{TRAIN} --save-every 0")
     assert [entry["step"] for entry in log_of()] == [1, 2, 3, 4, 5, 6]
 
@@ -190,7 +189,7 @@ def test_a_flag_that_is_left_out_and_a_retuned_preset_change_nothing(monkeypatch
     command = f"text.txt --preset quick {SHAPE} --warmup 100 --lr 0.5 --log-every 1"
     run(f"{command} --steps 6 --out whole")
     run(f"{command} --steps 3 --out run")
-    monkeypatch.setitem(settings.PRESETS, "quick", settings.PRESETS["quick"] | {"beta1": 0.1})
+    monkeypatch.setitem(presets.PRESETS, "quick", presets.PRESETS["quick"] | {"beta1": 0.1})
     output = run("text.txt --out run --steps 6")
     assert losses() == losses("whole") and "--lr 0.5" in output
     assert "beta1 was 0.6, and is now 0.8" in run(

@@ -63,7 +63,7 @@ def read_shape(folder: Path, model: str | Path) -> dict[str, Any]:
         return from_json(saved.get("added_fields", {})) | shape
 
 
-def config_file(config: Config, tokenizer: Tokenizer, tied: bool) -> dict[str, Pieces]:
+def as_files(config: Config, tokenizer: Tokenizer, tied: bool) -> dict[str, Pieces]:
     about: dict[str, Any] = {"architectures": ["GPT2LMHeadModel"]}
     about |= {key: allowed[0] for key, allowed in _ALLOWED.items()}
     about["tie_word_embeddings"] = tied

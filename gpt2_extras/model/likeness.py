@@ -17,8 +17,7 @@ import jax
 import numpy as np
 
 from .. import Lesson
-from ..system.chips import hasty_compiler
-from ..system.debugger import swapped, unwatched
+from ..system.debugger import swapped
 from ..system.files import reading
 from .safetensors import read_notes
 
@@ -41,13 +40,9 @@ class Likeness:
         return json.dumps(asdict(self))
 
 
-def lesson_file(lesson: Lesson) -> Path:
-    return Path(getattr(lesson, "__file__", "jax_transformer.py"))
-
-
 def source_of(lesson: Lesson) -> bytes:
     """Empty for a lesson that was pasted into a notebook."""
-    return lesson_file(lesson).read_bytes() if lesson_file(lesson).is_file() else b""
+    return lesson.file.read_bytes() if lesson.file.is_file() else b""
 
 
 def _made_up(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -73,12 +68,11 @@ def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
 
 def likeness_of(lesson: Lesson, config: Config) -> Likeness:
     try:
-        with unwatched(), hasty_compiler():
-            surprises, loss = _probe(lesson, config)
+        surprises, loss = _probe(lesson, config)
     except (ValueError, TypeError, LookupError, AssertionError):  # an edit needs its own sizes
         surprises, loss = [], 0.0
     copy = f"lesson-{zlib.crc32(source_of(lesson)):08x}.py.txt"  # so named that nothing runs it
-    return Likeness(lesson_file(lesson).name, copy, surprises, loss)
+    return Likeness(lesson.file.name, copy, surprises, loss)
 
 
 def read_likeness(weights: Path) -> Likeness | None:
@@ -126,6 +120,6 @@ def shared_masks(lesson: Lesson, config: Config, shapes: dict[str, Any]) -> list
         cx = lesson.VariableContext(replace(config, remat=False), variables, key_b=key_b)
         return lesson.transformer(cx, np.zeros((1, 1), np.int32))
 
-    with unwatched(), swapped(lesson, dropout=count):
+    with swapped(lesson, dropout=count):
         jax.eval_shape(forward, {p: jax.ShapeDtypeStruct(s, np.float32) for p, s in shapes.items()})
     return [path for path, times in calls.items() if times > 1]

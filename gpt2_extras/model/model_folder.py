@@ -6,9 +6,8 @@ import json
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -16,10 +15,9 @@ import numpy as np
 from tpu_utils import require
 
 from .. import Lesson
-from ..system.debugger import variable_shapes
 from ..system.files import Pieces, read_json, reading, require_same, write_files
 from ..text.tokenizer import Tokenizer
-from . import config_file, hub, likeness
+from . import config_file, format_1, hub, likeness
 from .hub import WEIGHTS
 from .safetensors import pack_tensors, read_notes, read_tensors
 from .vocabulary import checksum, read_tokenizer, tokenizer_files
@@ -32,15 +30,6 @@ _HEAD = "lm_head.weight"
 _GPT2S_MATRIX = re.compile(r"(wte|h\.\d+\.(attn|mlp)\.c_(attn|fc|proj))\.weight")
 
 
-def _fields_in_format_1(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict[str, Any]:
-    """Format 1 kept the fields added to a Config only among the settings of its run."""
-    settings = config_file.from_json(run["settings"])
-    config_file.require_fields(settings, [lesson.Config, lesson.Recipe], model)
-    names = {field.name for field in fields(lesson.Config)}
-    config = lesson.Config(**{name: settings[name] for name in names & set(settings)})
-    return config_file.model_fields(config)
-
-
 def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
     """config.json. Weights that we saved repeat it, since no shape would betray a wrong n_head."""
     found = config_file.read_shape(folder, model)
@@ -50,7 +39,7 @@ def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
         if "config" in notes:
             trained = config_file.from_json(json.loads(notes["config"]))
         elif "run" in notes:
-            trained = _fields_in_format_1(lesson, json.loads(notes["run"]), model)
+            trained = format_1.model_fields(lesson, json.loads(notes["run"]), model)
             found = trained | found
         else:
             trained = found
@@ -81,7 +70,7 @@ def _read_variables(
     for path in files:
         found |= {name.removeprefix("transformer."): A for name, A in read_tensors(path).items()}
     require(config.n_layer <= len(found), f"{model} has fewer layers than config.json says")
-    wanted = variable_shapes(lesson, config)
+    wanted = lesson.variable_shapes(config)
     if _HEAD not in wanted:
         tied = read_json(folder / "config.json").get("tie_word_embeddings", True)
         require(tied, f"{model} is not GPT-2: its tie_word_embeddings is {tied}")
@@ -140,7 +129,7 @@ def model_files(
     notes["tokenizer_crc32"] = checksum(tokenizer)
     weights = {path: np.asarray(W, np.float32) for path, W in variables.items()}
     return {
-        **config_file.config_file(config, tokenizer, tied=_HEAD not in variables),
+        **config_file.as_files(config, tokenizer, tied=_HEAD not in variables),
         **tokenizer_files(tokenizer),
         WEIGHTS: pack_tensors(weights, **notes),
     }

@@ -6,10 +6,9 @@ In a pod every host runs this, and they do everything in step.
 from __future__ import annotations
 
 import math
-import shlex
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -23,13 +22,12 @@ from tpu_utils import require
 
 from .. import Lesson
 from ..system import chips, debugger, hosts
-from ..system.console import say, say_sampled
+from ..system.console import say
 from ..text.corpus import Corpus
-from . import report, sample, validation
-from .run_folder import Writer
-from .run_log import Entry
+from . import report, validation
 from .settings import Plan
 from .start import Start
+from .writer import Entry, Writer
 
 if TYPE_CHECKING:
     from jax_transformer import Metrics, TrainState
@@ -37,6 +35,13 @@ if TYPE_CHECKING:
     Update = tuple[TrainState, Metrics]
 
 _LONGEST_SILENCE = 15  # seconds
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: TrainState  # the last, which is saved
+    history: list[Entry]  # the whole log
+    val_losses: dict[int, float]  # by step
 
 
 @dataclass
@@ -170,17 +175,8 @@ def _train(lesson: Lesson, start: Start, monitor: _Monitor) -> TrainState:
     return _follow(_updates(lesson, start), monitor)
 
 
-def _conclude(lesson: Lesson, plan: Plan, state: TrainState, history: list[Entry]) -> None:
-    if len(history) > 1:
-        report.say_curve(history)
-    say(f"step {state.step} is saved in {plan.out}; here is a sample")
-    model = plan.config, tpu_utils.to_host(state.variables), plan.tokenizer
-    say_sampled(sample.continue_text(lesson, model, "\n", sample.Sampling()))
-    say("")
-
-
-def run(lesson: Lesson, start: Start) -> bool:
-    """Train from `start`. Gives whether the last step was reached."""
+def run(lesson: Lesson, start: Start) -> Outcome:
+    """Train from `start`, up to the last step or until we are asked to stop."""
     plan, mesh, writer = start.plan, start.mesh, start.writer
     meter = _Meter(plan.recipe.batch_size * plan.config.n_ctx)
     history = list(writer.history) if writer else []
@@ -188,20 +184,13 @@ def run(lesson: Lesson, start: Start) -> bool:
     with ExitStack() as stack:
         if writer:
             stack.enter_context(closing(writer))
-        if plan.options.debug or debugger.wants_nans():
+        if plan.is_debugged:
             stack.enter_context(debugger.plain_training(lesson))
         else:
             hasty_call = chips.hasty_compiler()(lesson.plain_call)
             stack.enter_context(debugger.swapped(lesson, plain_call=hasty_call))
         state = start.state if start.is_finished else _train(lesson, start, monitor)
-        assert state is not None
-        if int(state.step) < plan.recipe.steps:
-            out = shlex.quote(str(plan.out))
-            with suppress(OSError):  # the terminal may be gone
-                say(f"stopped and saved: to resume, run {start.command} --out {out}")
-            return False
-        _conclude(lesson, plan, state, history)
+    assert state is not None
     alike = [e for e in history if e.get("val_tokens", len(start.scored)) == len(start.scored)]
     logged = {entry["step"]: entry["val_loss"] for entry in alike if "val_loss" in entry}
-    report.say_if_overfitted(logged | monitor.val_losses)
-    return True
+    return Outcome(state, history, logged | monitor.val_losses)

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from ..model import format_1
 from ..system import chips
 from ..system.console import drop_output, say
-from ..text.split import Sources, Split, leaks, listed
+from ..text.split import Split, listed
 from ..text.text_files import CHUNK
-from .run_log import Entry
+from .writer import Entry
 
 if TYPE_CHECKING:
     from ..text.corpus import Corpus
@@ -35,8 +36,9 @@ def say_model(plan: Plan, mesh: Mesh, shapes: dict[str, tuple[int, ...]]) -> Non
     say(f"  {f'total, with {plan.config.n_layer} blocks like h.0':<38}{total:>12,}")
 
 
-def say_text(plan: Plan, sources: Sources, split: Split, scored: Corpus) -> None:
+def say_text(plan: Plan, split: Split, scored: Corpus) -> None:
     """`scored` is the part of the validation text that --eval-tokens leaves."""
+    sources = plan.sources
     tokens = f"the ids of {plan.vocabulary}" if plan.vocabulary else "bytes"
     if plan.vocabulary and not (plan.options.init or plan.options.tokenizer):
         tokens += f", because of {listed(sources.token_files())}"
@@ -47,9 +49,8 @@ def say_text(plan: Plan, sources: Sources, split: Split, scored: Corpus) -> None
         say(f"training on {listed(sources.train)}, and validating on the last tenth")
     if sources.left_out:
         say(f"leaving out {listed(sources.left_out)}")
-    if leaks(sources):
-        say("warning: this run began by joining its train files with the others, and keeps that.")
-        say("It leaks, so val_loss is too good. For one to trust, start again with another --out.")
+    if warning := format_1.leak_warning(sources):
+        say(warning)
     capped = " (capped by --eval-tokens)" if len(scored) < len(split.val) else ""
     say(f"text: {len(split.train):,} tokens to train on, {len(scored):,} to validate on{capped}")
     sample = scored.read(0, CHUNK)

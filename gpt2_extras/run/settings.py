@@ -1,54 +1,34 @@
-"""What a run is to do: presets, limits, and fitting a recipe to the devices and the text."""
+"""What a run is to do. Presets, edited defaults, a save and the flags become one typed `Plan`."""
 
 from __future__ import annotations
 
-import math
-import os
+import re
+import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from jax.sharding import Mesh
-
-from tpu_utils import require
+from tpu_utils import UserError, require
 
 from .. import Lesson
+from ..model import config_file, format_1, hub, model_folder
+from ..model.vocabulary import load_tokenizer
+from ..system.debugger import wants_nans
+from ..system.files import require_same
+from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
+from .fitting import require_within_limits
+from .presets import PRESETS, edited_defaults
+from .saved import Beginning, Saved
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Recipe
 
-# Beside values for flags, a preset may hold the fields of `Fitting`.
-PRESETS: dict[str, dict[str, Any]] = {
-    "quick": dict(n_layer=1, n_head=4, n_embd=64, n_ctx=48, init_std=0.09, batch_size=16,
-                  steps=1150, passes=20, lr=0.009, warmup=30, beta1=0.6, eval_every=0),
-    "small": dict(n_layer=3, n_head=4, n_embd=64, n_ctx=64, init_std=0.1, batch_size=16,
-                  steps=3200, passes=16, lr=0.006, warmup=300, beta1=0.8, log_every=250),
-    "baby": dict(n_layer=6, n_head=6, n_embd=384, n_ctx=256, dropout=0.2, batch_size=64,
-                 steps=2500, passes=40, lr=1e-3, warmup=100, eval_every=250),
-    "gpt2": dict(n_layer=12, n_head=12, n_embd=768, n_ctx=1024, batch_size=64,
-                 steps=40000, passes=20, lr=6e-4, warmup=1000, beta2=0.95),
-    "fineweb": dict(n_layer=12, n_head=12, n_embd=768, n_ctx=1024, batch_size=512,
-                    steps=18865, passes=1, lr=6e-4, warmup=700, beta2=0.95,
-                    tokenizer="gpt2", micro_tokens=8192, eval_tokens=10_485_760),
-    "finetune": dict(batch_size=1, steps=30, passes=3, lr=1e-4, warmup=3, log_every=5,
-                     eval_tokens=2**13),
-}  # fmt: skip
-
-# The defaults of Config and Recipe as they were released, by which we know a user's edit.
-_DEFAULTS = dict(n_vocab=257, n_ctx=64, n_embd=64, n_head=4, n_layer=2, dropout=0.0, init_std=0.02,
-                 dtype="float32", remat=False, steps=1000, batch_size=32, lr=1e-3, warmup=40,
-                 beta1=0.9, beta2=0.99, weight_decay=0.1, clip=1.0, accumulate=1, shard_adam=False,
-                 seed=0)  # fmt: skip
-
-
-def edited_defaults(lesson: Lesson) -> dict[str, Any]:
-    """The defaults that have been changed in this lesson's Config and Recipe."""
-    now = {field.name: field.default for field in (*fields(lesson.Config), *fields(lesson.Recipe))}
-    return {name: now[name] for name, was in _DEFAULTS.items() if now.get(name, was) != was}
-
-
+Flags = dict[str, Any]  # only those that were given
+_FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
+_FOR_THIS_TIME = "out", "debug", "profile", "remat", "shard_adam"  # nor the first command's
 Encoding = Annotated[str, "of text files, if not UTF-8"]
 Debug = Annotated[bool, "let pdb see real numbers, at every step"]
 
@@ -91,72 +71,150 @@ class Plan:
     recipe: Recipe
     options: Options
     fitting: Fitting
+    sources: Sources
     tokenizer: Tokenizer
     vocabulary: str  # the model that the tokenizer is from; none for bytes
     edits: dict[str, tuple[Any, str]]  # each edited default, and what may have overridden it
+    beginning: Beginning  # this command, to be kept if it begins the run
 
     @property
     def out(self) -> Path:
         return Path(self.options.out)
 
-
-def _micro_rows(plan: Plan, platform: str) -> int:
-    """The most rows that a micro-batch should have."""
-    config = plan.config
-    if platform == "cpu":  # it is fastest when their activations take no more than about 30 MB
-        return 200_000 // (config.n_ctx * config.n_embd * config.n_layer)
-    return (plan.fitting.micro_tokens or sys.maxsize) // config.n_ctx
+    @property
+    def is_debugged(self) -> bool:
+        return self.options.debug or wants_nans()
 
 
-def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize) -> Plan:
-    """The plan for these devices, whose faster dtype is `dtype`, and `n_train` tokens of text."""
-    config, recipe, fixed = plan.config, plan.recipe, plan.fitting.fixed
-    if "dtype" not in fixed:
-        config = replace(config, dtype=dtype)
-
-    unit = mesh.size * recipe.accumulate
-    size = math.ceil(recipe.batch_size / unit) * unit
-    problem = f"--batch-size must be a multiple of {mesh.size} devices x {recipe.accumulate}"
-    advice = f"(--accumulate), such as {size - unit or 2 * unit} or {size}"
-    require("batch_size" not in fixed or size == recipe.batch_size, f"{problem} {advice}")
-    recipe = replace(recipe, batch_size=size)
-
-    if "steps" not in fixed:
-        enough = plan.fitting.passes * n_train // (size * config.n_ctx)
-        recipe = replace(recipe, steps=min(recipe.steps, max(enough, 20)))
-    if "warmup" not in fixed:
-        recipe = replace(recipe, warmup=min(recipe.warmup, recipe.steps // 4))
-    if "accumulate" not in fixed:
-        rows = size // mesh.size
-        most = min(rows, max(_micro_rows(plan, mesh.devices[0].platform), 1))
-        micro = next(n for n in range(most, 0, -1) if rows % n == 0)
-        recipe = replace(recipe, accumulate=rows // micro)
-    return replace(plan, config=config, recipe=recipe)
+def spelling(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
-def _count_weights(config: Config) -> int:
-    return config.n_embd * (12 * config.n_layer * config.n_embd + config.n_vocab + config.n_ctx)
+def fill(kind: Any, values: dict[str, Any]) -> Any:
+    """The dataclass `kind`, with those of `values` that are its fields. Errors name flags."""
+    own = {field.name: values[field.name] for field in fields(kind) if field.name in values}
+    try:
+        return kind(**config_file.from_json(own))
+    except UserError as error:
+        names = "|".join(field.name for field in fields(kind))
+        message = re.sub(rf"(?<![\w-])({names})\b", lambda name: spelling(name[0]), str(error))
+        raise UserError(message) from None
 
 
-def require_within_limits(config: Config, recipe: Recipe) -> None:
-    """Each limit is several times what any GPT-2 needs. Past them lie hours of waiting."""
-    weights = _count_weights(config)
-    model = f"its {weights:,} weights would need {16 * weights / 1e9:,.0f} GB to train"
-    require(config.n_layer <= 1024, f"--n-layer must be at most 1,024: {model}")
-    require(config.n_ctx <= 2**16, f"--n-ctx must be at most 65,536, not {config.n_ctx:,}")
-    too_large = "lower --n-embd or --n-layer"
-    require(weights <= 2 * 10**10, f"the limit is 20 billion weights, and {model}: {too_large}")
-    tokens = max(recipe.batch_size, recipe.accumulate) * config.n_ctx
-    batch = f"{tokens:,} would need {8 * tokens / 1e9:,.1f} GB for their ids alone"
-    remedy = "lower --batch-size or --accumulate"
-    require(tokens <= 2**26, f"the limit is {2**26:,} tokens a step, and {batch}: {remedy}")
+def _preset_name(flags: Flags) -> str:
+    name = flags.get("preset", "finetune" if flags.get("init") else "small")
+    require(name in PRESETS, f"--preset must be one of {', '.join(PRESETS)}")
+    require(name != "finetune" or flags.get("init"), "--preset finetune needs --init MODEL")
+    return name
 
 
-def require_host_memory(config: Config) -> None:
-    """A save holds the weights and Adam's state in the host's memory."""
-    if sys.platform != "win32":
-        needed = 12 * _count_weights(config)
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        problem = f"the model and Adam's state need {needed / 1e9:,.0f} GB of memory"
-        remedy = "lower --n-embd or --n-layer, or take a smaller model"
-        require(needed <= memory, f"{problem}, and this machine has {memory / 1e9:,.0f}: {remedy}")
+def _inherited(flags: Flags, saved: Saved | None) -> tuple[Flags, dict[str, Any]]:
+    """What a resumed run keeps unless it is told otherwise: flags, and settings.
+
+    The settings take the preset's place, so a preset that has changed since does not matter.
+    """
+    if saved is None:
+        return {}, {}
+    first = saved.beginning.flags if saved.beginning else {}
+    if saved.beginning and flags.get("preset") not in (None, _preset_name(first)):
+        return {}, {}  # another preset is another recipe
+    settings = {k: v for k, v in saved.settings.items() if k not in _FOR_THIS_MACHINE}
+    was_cut = "warmup" not in first and settings["warmup"] == settings["steps"] // 4
+    if was_cut and flags.get("steps", settings["steps"]) != settings["steps"]:
+        del settings["warmup"]  # it was fitted to the old number of steps
+    return {name: settings.get(name, value) for name, value in first.items()}, settings
+
+
+def _resolve(
+    lesson: Lesson, flags: Flags, saved: Saved | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each value, and where it came from. A later source beats an earlier one."""
+    first_flags, settings = _inherited(flags, saved)
+    flags = first_flags | flags
+    name = _preset_name(flags)
+    preset = f"--preset {name}", PRESETS[name] | {"preset": name}
+    edits = "an edit", edited_defaults(lesson)
+    sources = [edits, preset] if "preset" in flags else [preset, edits]
+    sources += [("the saved run", settings), ("a flag", flags)]
+    values = {name: value for _, source in sources for name, value in source.items()}
+    if values.get("init"):
+        require("tokenizer" not in flags, "--init has its own tokenizer: drop --tokenizer")
+    return values, {name: origin for origin, source in sources for name in source}
+
+
+def _fixed(origins: dict[str, str]) -> frozenset[str]:
+    """The settings that were chosen, and so are not fitted. Only a flag pins the batch size."""
+    pinned = {"an edit": set(origins) - {"batch_size"}, "the saved run": {"steps", "warmup"}}
+    pinned["a flag"] = set(origins)
+    return frozenset(name for name, origin in origins.items() if name in pinned.get(origin, ()))
+
+
+def _shape_of_init(
+    lesson: Lesson, init: str, values: dict[str, Any], flags: Flags, may_shorten: bool
+) -> Flags:
+    with hub.opened(init, "config.json") as folder:
+        shape = config_file.model_fields(model_folder.read_config(lesson, folder, init))
+    if may_shorten:
+        shape["n_ctx"] = min(shape["n_ctx"], values["n_ctx"])
+    fixed = {name: shape[name] for name in config_file.SHAPE}
+    asked = {name: flags.get(name, size) for name, size in fixed.items()}
+    require_same(f"flags cannot change the shape of {init}", asked, fixed)
+    return shape | {name: values[name] for name in shape if name in values and name not in fixed}
+
+
+def _beginning(lesson: Lesson, texts: Sequence[str], flags: Flags) -> Beginning:
+    """The command, to be kept in its run's folder. That may move, so --out is left off."""
+    file = lesson.file
+    is_installed = (file.parent / "jax_transformer_data").exists()
+    words = ["python", *(["-m", file.stem] if is_installed else [file.name]), *texts]
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(spelling(name if value else f"no_{name}"))
+        elif name != "out":
+            for one in value if isinstance(value, list) else [value]:
+                words += [spelling(name), str(one)]
+    lasting = {name: value for name, value in flags.items() if name not in _FOR_THIS_TIME}
+    return Beginning(shlex.join(words), lasting)
+
+
+def _tokenizer(options: Options, sources: Sources) -> tuple[Tokenizer, str]:
+    """The tokenizer, and the model that it is from."""
+    if name := options.init or options.tokenizer:
+        return load_tokenizer(name), name
+    if not sources.token_files():
+        return Tokenizer(), ""
+    try:
+        return load_tokenizer("gpt2"), "gpt2"
+    except UserError as error:
+        files = listed(sources.token_files())
+        raise UserError(f"{files} is taken to hold GPT-2's ids, but {error}") from None
+
+
+def make_plan(
+    lesson: Lesson, flags: Flags, texts: Sequence[str] = (), saved: Saved | None = None
+) -> Plan:
+    """The plan of a training command, before it is fitted to the devices and the text."""
+    values, origins = _resolve(lesson, flags, saved)
+    options, recipe = fill(Options, values), fill(lesson.Recipe, values)
+    fitting = fill(Fitting, values | {"fixed": _fixed(origins)})
+    require_outside(Path(options.out), [*texts, *options.val])
+    if saved and saved.format_1_split:
+        sources = format_1.sources(texts, options.val, Path(options.out))
+    else:
+        sources = choose_sources(texts, options.val)
+
+    origins["n_vocab"] = "the tokenizer"
+    if options.init:
+        may_shorten = origins.get("n_ctx") in ("a flag", "an edit", "the saved run")
+        values |= _shape_of_init(lesson, options.init, values, flags, may_shorten)
+        origins |= {name: "--init" for name in config_file.SHAPE if name not in flags}
+    config = fill(lesson.Config, values)
+    require_within_limits(config, recipe)
+    tokenizer, vocabulary = _tokenizer(options, sources)
+    if options.init:
+        model_folder.fit_tokenizer(tokenizer, config, options.init)
+    else:
+        config = replace(config, n_vocab=tokenizer.n_vocab)
+    edits = {name: (default, origins[name]) for name, default in edited_defaults(lesson).items()}
+    began = _beginning(lesson, texts, flags)
+    return Plan(config, recipe, options, fitting, sources, tokenizer, vocabulary, edits, began)

@@ -22,14 +22,16 @@ from .. import Lesson
 from ..model import config_file, likeness, model_folder
 from ..system import chips, hosts
 from ..system.console import alert, say
-from ..system.debugger import unwatched, variable_shapes
+from ..system.debugger import unwatched
 from ..system.files import require_same
 from ..text.corpus import Corpus
-from ..text.split import Sources, Split, read_split
+from ..text.split import Split, read_split
 from ..text.tokenizer import Tokenizer
 from . import report
-from .run_folder import Beginning, Saved, Writer, read_saved, read_state, require_resumable
-from .settings import Plan, fit, require_host_memory
+from .fitting import fit, require_host_memory
+from .saved import Saved, read_saved, read_state, require_resumable
+from .settings import Plan
+from .writer import Writer
 
 if TYPE_CHECKING:
     from jax_transformer import TrainState
@@ -40,7 +42,6 @@ class Start:
     """All that a run begins with."""
 
     plan: Plan  # fitted to the devices and the text
-    command: str  # without --out
     mesh: Mesh
     split: Split
     scored: Corpus  # as much of the validation text as --eval-tokens allows
@@ -86,8 +87,9 @@ def _make_mesh(plan: Plan) -> Mesh:
 def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
     """The model's variables, and new ones for any that an edited lesson has added."""
     config, init = plan.config, plan.options.init
-    variables = model_folder.read_model(lesson, init, alert, may_lack=True)[1]
-    shapes = variable_shapes(lesson, config)
+    with unwatched():
+        variables = model_folder.read_model(lesson, init, alert, may_lack=True)[1]
+        shapes = lesson.variable_shapes(config)
     if "wpe.weight" in variables:  # a shorter context needs only the first positions
         variables["wpe.weight"] = variables["wpe.weight"][: config.n_ctx]
     if new := [path for path in shapes if path not in variables]:
@@ -106,25 +108,26 @@ def _saved_state(
     lesson: Lesson, plan: Plan, saved: Saved, holder: int
 ) -> tuple[TrainState, Tokenizer]:
     """The holder's state on every host, and there the folder's tokenizer, with any edits."""
-    with hosts.together():
+    with hosts.together(), unwatched():
         if hosts.host_index() == holder:
             state, tokenizer = read_state(lesson, plan.out, saved, plan.config)
         else:
-            shapes = variable_shapes(lesson, plan.config)
+            shapes = lesson.variable_shapes(plan.config)
             zeros = {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
             state, tokenizer = lesson.init_state(zeros), plan.tokenizer
     return hosts.broadcast(state, holder), tokenizer
 
 
-def _describe(plan: Plan, split: Split, saved: Saved | None, began: Beginning) -> Saved:
+def _describe(plan: Plan, split: Split, saved: Saved | None) -> Saved:
     """What this run's saves will say of it. The hosts must agree on that, and on the rhythm."""
     identity = {name: getattr(plan.config, name) for name in config_file.SHAPE} | split.identity
     settings = json.loads(json.dumps(asdict(plan.config) | asdict(plan.recipe)))
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
     if saved is None:
-        return Saved(0, identity, settings, False, began)
-    return Saved(saved.step, identity, settings, saved.format_1_split, saved.beginning or began)
+        return Saved(0, identity, settings, False, plan.beginning)
+    beginning = saved.beginning or plan.beginning
+    return Saved(saved.step, identity, settings, saved.format_1_split, beginning)
 
 
 def _say_schedule(wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> None:
@@ -140,9 +143,7 @@ def _say_schedule(wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> No
     say(f"{verb} {size}{cut if plan.recipe.steps < wish.recipe.steps else ''}")
 
 
-def prepare(
-    lesson: Lesson, wish: Plan, sources: Sources, began: Beginning, saved: Saved | None, holder: int
-) -> Start:
+def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Start:
     """`wish` is the plan before it is fitted. `saved` and `holder` are from `find_save`."""
     options, state, tokenizer = wish.options, None, wish.tokenizer
     with hosts.together():
@@ -150,28 +151,29 @@ def prepare(
         mesh = _make_mesh(wish)
         if options.init and not saved:  # this may fail, so it comes before a long text
             state = _state_of_init(lesson, wish)
-        split = read_split(sources, tokenizer, options.encoding, wish.config.n_ctx)
+        split = read_split(wish.sources, tokenizer, options.encoding, wish.config.n_ctx)
         plan = fit(wish, mesh, tpu_utils.fast_dtype(), len(split.train))
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
-    run = _describe(plan, split, saved, began)
+    run = _describe(plan, split, saved)
     if saved:
         require_resumable(lesson, plan.out, saved, run.identity)
         state, tokenizer = _saved_state(lesson, plan, saved, holder)
     elif state:
         state = state._replace(variables=hosts.broadcast(state.variables, holder))
 
-    shapes = variable_shapes(lesson, plan.config)
     scored = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
-    with hosts.together():
+    with hosts.together(), unwatched(), chips.hasty_compiler():
+        shapes = lesson.variable_shapes(plan.config)
+        scopes = likeness.shared_masks(lesson, plan.config, shapes) if plan.config.dropout else []
         writes = hosts.host_index() == holder
         writer = Writer(lesson, plan.out, run, plan.config, tokenizer) if writes else None
     report.say_model(plan, mesh, shapes)
-    report.say_edits(plan, likeness.lesson_file(lesson).name)
-    if plan.config.dropout and (scopes := likeness.shared_masks(lesson, plan.config, shapes)):
+    report.say_edits(plan, lesson.file.name)
+    if scopes:
         remedy = 'pass cx.scope("another") to the second'
         alert(f"two calls of dropout in the scope '{scopes[0]}' draw the same mask: {remedy}")
-    report.say_text(plan, sources, split, scored)
+    report.say_text(plan, split, scored)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))
     _say_schedule(wish, plan, run, saved)
-    return Start(plan, began.command, mesh, split, scored, run.step, state, writer)
+    return Start(plan, mesh, split, scored, run.step, state, writer)

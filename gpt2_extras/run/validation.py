@@ -1,8 +1,7 @@
-"""Scoring a long text with the lesson's `evaluate`, and what else can be said of the score."""
+"""Scoring a long text with the lesson's `evaluate`."""
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
@@ -10,7 +9,6 @@ from jax.sharding import Mesh
 from .. import Lesson
 from ..system.console import progress
 from ..text.corpus import Corpus
-from ..text.text_files import CHUNK
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables
@@ -26,11 +24,3 @@ def mean_loss(
         stop = min(start + stride + 1, len(corpus))  # its last token is the next one's first
         total += (stop - start - 1) * lesson.evaluate(config, variables, corpus, start, stop, mesh)
     return total / (len(corpus) - 1)
-
-
-def bits_per_byte(nats: float, corpus: Corpus) -> float:
-    """From the mean loss of every token but the first. End-of-text has no bytes."""
-    tokenizer = corpus.tokenizer
-    pieces = (corpus.read(start, start + CHUNK) for start in range(1, len(corpus), CHUNK))
-    n_bytes = sum(len(tokenizer.to_bytes(ids[ids != tokenizer.end])) for ids in pieces)
-    return nats * (len(corpus) - 1) / math.log(2) / max(n_bytes, 1)

@@ -34,6 +34,7 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
 def unwatched() -> Iterator[io.StringIO]:
     """Nothing in this block stops or prints. Gives what it would have said.
 
+    It patches the whole process, so only commands use it, and never a library call.
     pdb, ipdb and their kin all build on bdb. Other prompts, like code.interact, find no input.
     """
     said = io.StringIO()
@@ -60,11 +61,6 @@ def _unwatch(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return unwatched_function
-
-
-def variable_shapes(lesson: Lesson, config: Config) -> dict[str, tuple[int, ...]]:
-    """The lesson's variable_shapes, which traces the model, out of the debugger's sight."""
-    return _unwatch(lesson.variable_shapes)(config)
 
 
 def wants_nans() -> bool:

@@ -51,7 +51,7 @@ def _role(path: Path) -> str:
     return "".join(words[-1]) if words else ""
 
 
-def _by_name(sources: list[Source]) -> Sources:
+def sort_by_name(sources: list[Source]) -> Sources:
     """Use a train and val set as one, and leave out what lies with it, such as its raw text.
 
     A folder with train files and no val file still has its texts left out: they are the same text.
@@ -99,7 +99,7 @@ def _inode(source: Source) -> tuple[int, int]:
 
 
 def _for_scoring(texts: Sequence[str]) -> Sources:
-    named = _by_name(find_sources(texts))
+    named = sort_by_name(find_sources(texts))
     seen = [source for source in named.train if named.val and _role(source.path)]
     others = [source for source in named.train if source not in seen]
     return Sources([], named.val + others, seen + named.left_out)
@@ -114,16 +114,15 @@ def files_to_score(texts: Sequence[str]) -> list[Source]:
     return sources.val
 
 
-def choose_sources(texts: Sequence[str], val: Sequence[str], out: Path, format_1: bool) -> Sources:
-    """Sort the files of a training command. `out` is the folder that it writes."""
-    for text in *texts, *val:
+def require_outside(out: Path, texts: Sequence[str]) -> None:
+    for text in texts:
         inside = Path(os.path.realpath(out)).is_relative_to(os.path.realpath(text))
         require(not inside, f"{out} is inside the text, and would be read as text: move --out")
-    if format_1:
-        began = f"{out} began with the last tenth of its text for validation, and keeps that"
-        require(not val, f"{began}: drop --val, or use another --out")
-        return Sources(find_sources(texts), format_1=True)
-    sources = _by_name(find_sources(texts))
+
+
+def choose_sources(texts: Sequence[str], val: Sequence[str]) -> Sources:
+    """Sort the files of a training command."""
+    sources = sort_by_name(find_sources(texts))
     if val:
         named = _for_scoring(val)
         if set(map(_inode, named.val)) & set(map(_inode, sources.left_out)):
@@ -138,11 +137,6 @@ def choose_sources(texts: Sequence[str], val: Sequence[str], out: Path, format_1
     require(not both, f"{problem}, so val_loss would be too good: keep it out of one")
     _check_early(sources.train + sources.val)
     return sources
-
-
-def leaks(sources: Sources) -> bool:
-    """Does a run of format 1 join train files with their val files or their raw text?"""
-    return sources.format_1 and _by_name(sources.train).train != sources.train
 
 
 def require_tokens(corpus: Corpus, n: int, what: str = "the text") -> None:

@@ -1,4 +1,4 @@
-"""A run's folder: a model, plus the optimiser's state, the log, its command and its lesson.
+"""Reading a run's folder: a model, plus the optimiser's state, the log, its command and its lesson.
 
 A save counts once model.safetensors has been renamed into place. Its header names the step, and so
 the optimizer file, which is there already. The one before is deleted only afterwards.
@@ -9,10 +9,8 @@ from __future__ import annotations
 import json
 import platform
 import shlex
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,23 +20,19 @@ import numpy as np
 from tpu_utils import require
 
 from .. import Lesson
-from ..model import config_file, model_folder
+from ..model import config_file, format_1, model_folder
 from ..model.hub import TOKENIZER_FILES, WEIGHTS
-from ..model.likeness import likeness_of, source_of
-from ..model.safetensors import pack_tensors, read_notes, read_tensors
+from ..model.safetensors import read_notes, read_tensors
 from ..model.vocabulary import read_tokenizer
 from ..system.console import alert
-from ..system.debugger import variable_shapes
-from ..system.files import lock, read_json, reading, require_same, write_files
+from ..system.files import read_json, reading, require_same
 from ..text.tokenizer import Tokenizer
-from . import run_log
-from .run_log import Entry
 
 if TYPE_CHECKING:
     from jax_transformer import Config, TrainState
 
-_VERSION = 3
-_COMMAND = "command.json"
+VERSION = 3
+COMMAND = "command.json"
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class Saved:
 def _read_beginning(folder: Path) -> Beginning | None:
     """The weights are good without it, so damage here is no reason to stop."""
     with suppress(ValueError, LookupError, TypeError):
-        saved = read_json(folder / _COMMAND)
+        saved = read_json(folder / COMMAND)
         return Beginning(str(saved["command"]), dict(saved["flags"]))
     return None
 
@@ -92,8 +86,8 @@ def read_saved(folder: Path) -> Saved | None:
     require("run" in notes, f"{refusal}: it holds a model that was not trained here")
     with reading(weights):
         run = json.loads(notes["run"])
-        require(run["version"] <= _VERSION, f"{refusal}: a later release wrote it")
-        format_1_split = run["version"] == 1 or run["format_1_split"]
+        require(run["version"] <= VERSION, f"{refusal}: a later release wrote it")
+        format_1_split = format_1.began_so(run)
         identity, settings = dict(run["identity"]), dict(run["settings"])
         return Saved(int(run["step"]), identity, settings, format_1_split, _read_beginning(folder))
 
@@ -113,7 +107,7 @@ def _optimizer_name(path: tuple[Any, ...]) -> str | None:
     return None if name.split(".")[0] in ("step", "variables") else name
 
 
-def _optimizer_arrays(state: TrainState) -> dict[str, Any]:
+def optimizer_arrays(state: TrainState) -> dict[str, Any]:
     named = ((_optimizer_name(path), A) for path, A in jax.tree.leaves_with_path(state))
     return {name: A for name, A in named if name}
 
@@ -127,11 +121,11 @@ def read_state(
     refusal = f"cannot resume {folder} with this file's"
     variables = read_tensors(folder / WEIGHTS)
     shapes = jax.tree.map(np.shape, variables)
-    require_same(f"{refusal} model", variable_shapes(lesson, config), shapes)
+    require_same(f"{refusal} model", lesson.variable_shapes(config), shapes)
 
     fresh = lesson.init_state(variables)._replace(step=np.int32(saved.step))
     found = read_tensors(folder / f"optimizer-{saved.step}.safetensors")
-    wanted = jax.tree.map(np.shape, _optimizer_arrays(fresh))
+    wanted = jax.tree.map(np.shape, optimizer_arrays(fresh))
     require_same(f"{refusal} optimiser", wanted, jax.tree.map(np.shape, found))
 
     for doubt in model_folder.doubts(lesson, trained, folder, training=True):
@@ -142,66 +136,6 @@ def read_state(
         return found[name].astype(jax.typeof(A).dtype, copy=False) if name else A
 
     return jax.tree.map_with_path(restore, fresh), tokenizer
-
-
-class Writer:
-    """Logs and saves in the background, since on a bucket even a line takes longer than a step.
-
-    Of the hosts in a pod, only one has a writer.
-    """
-
-    def __init__(
-        self, lesson: Lesson, folder: Path, run: Saved, config: Config, tokenizer: Tokenizer
-    ) -> None:
-        """Take the folder, to go on from `run.step`."""
-        self._folder, self._run, self._config, self._tokenizer = folder, run, config, tokenizer
-        write_files(folder, {})  # only to make the folder
-        self._lock = lock(folder / ".lock")
-        self.history = run_log.restart(folder, run.step)  # as it was before this process
-        self._likeness, self._source = likeness_of(lesson, config), source_of(lesson)
-        self._thread = ThreadPoolExecutor(1)
-        self._jobs: deque[Future[None]] = deque()
-        self._unlogged: deque[Entry] = deque()
-
-    def log(self, entry: Entry) -> None:
-        while self._jobs and self._jobs[0].done():
-            self._jobs.popleft().result()  # if it failed, this raises
-        self._unlogged.append(entry)
-        self._jobs.append(self._thread.submit(self._append))
-
-    def save(self, state: TrainState) -> None:
-        """`state` must be on the host."""
-        self._jobs.append(self._thread.submit(self._save, state))
-
-    def wait(self) -> None:
-        """Until all is written. If something failed, this raises."""
-        while self._jobs:
-            self._jobs.popleft().result()
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._lock.close()
-
-    def _append(self) -> None:
-        if entries := [self._unlogged.popleft() for _ in range(len(self._unlogged))]:
-            run_log.append(self._folder, entries)
-
-    def _save(self, state: TrainState) -> None:
-        step, run = int(state.step), self._run
-        finite = all(np.isfinite(A).all() for A in jax.tree.leaves(state))
-        require(finite, f"the weights are not finite at step {step}: lower --lr")
-        header = {"version": _VERSION, "step": step, "format_1_split": run.format_1_split}
-        notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
-        optimizer = f"optimizer-{step}.safetensors"
-        files = {optimizer: pack_tensors(_optimizer_arrays(state))}
-        if run.beginning:
-            files[_COMMAND] = [json.dumps(asdict(run.beginning), indent=1)]
-        files[self._likeness.copy] = [self._source]
-        model = self._config, state.variables, self._tokenizer
-        files |= model_folder.model_files(*model, run=notes, lesson=self._likeness.note())
-        write_files(self._folder, files)
-        for old in set(self._folder.glob("optimizer-*.safetensors*")) - {self._folder / optimizer}:
-            old.unlink()
 
 
 def require_resumable(lesson: Lesson, folder: Path, saved: Saved, identity: dict[str, Any]) -> None:

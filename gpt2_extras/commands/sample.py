@@ -1,8 +1,9 @@
-"""From a prompt to text on the screen."""
+"""`sample`: from a prompt to text on the screen."""
 
 from __future__ import annotations
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,9 +14,14 @@ from typing import TYPE_CHECKING, Annotated
 from tpu_utils import require
 
 from .. import Lesson
+from ..model.hub import WEIGHTS
+from ..model.model_folder import move_to_device
+from ..run.settings import Flags, fill
+from ..system import hosts
 from ..system.console import say, say_sampled, warn
 from ..text.text_files import decode, read_text
 from ..text.tokenizer import Tokenizer
+from .using import Using
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables
@@ -71,7 +77,7 @@ def continue_text(
     return tokenizer.stream(chain(ids, more))
 
 
-def say_samples(
+def _say_samples(
     lesson: Lesson, model: tuple[Config, Variables, Tokenizer], prompt: str, how: Sampling
 ) -> None:
     """Sample i has the seed `how.seed + i`, so each can be made again by itself."""
@@ -82,3 +88,20 @@ def say_samples(
         if i:
             say("\n" + "-" * 40)
         say_sampled(continue_text(lesson, model, prompt, replace(how, seed=how.seed + i)))
+
+
+def _newest_run() -> Path:
+    runs = sorted(Path("runs").glob(f"*/{WEIGHTS}"), key=os.path.getmtime)
+    require(runs, "there is no run in runs/: train one, or name a model such as gpt2")
+    return runs[-1].parent
+
+
+def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
+    require(len(words) <= 1, "sample takes one MODEL: put the text to continue after --prompt")
+    using, how = fill(Using, flags), fill(Sampling, flags)
+    with hosts.together():
+        prompt = how.read_prompt(using.encoding)
+        config, variables, tokenizer = using.load(lesson, words[0] if words else _newest_run())
+    with using.watching(lesson):
+        _say_samples(lesson, (config, move_to_device(variables), tokenizer), prompt, how)
+    say("", end="\n" if sys.stdout.isatty() else "")

@@ -1,0 +1,46 @@
+"""All that is done only for the runs of format 1, which must go on as they began.
+
+That format had no command.json and no notes beside `run`. It joined all files, whatever their
+names, and validated on the last tenth. `Corpus(format_1=True)` reads the files as it did.
+"""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from tpu_utils import require
+
+from .. import Lesson
+from ..text.corpus import find_sources
+from ..text.split import Sources, sort_by_name
+from . import config_file
+
+
+def model_fields(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict[str, Any]:
+    """The fields added to a Config were kept only among the settings of the run."""
+    settings = config_file.from_json(run["settings"])
+    config_file.require_fields(settings, [lesson.Config, lesson.Recipe], model)
+    names = {field.name for field in fields(lesson.Config)}
+    config = lesson.Config(**{name: settings[name] for name in names & set(settings)})
+    return config_file.model_fields(config)
+
+
+def began_so(run: dict[str, Any]) -> bool:
+    """Did the run with this header begin in format 1? Later saves remember that."""
+    return bool(run["version"] == 1 or run["format_1_split"])
+
+
+def sources(texts: Sequence[str], val: Sequence[str], out: Path) -> Sources:
+    began = f"{out} began with the last tenth of its text for validation, and keeps that"
+    require(not val, f"{began}: drop --val, or use another --out")
+    return Sources(find_sources(texts), format_1=True)
+
+
+def leak_warning(sources: Sources) -> str:
+    """For a run that joins train files with their val files or their raw text. Otherwise empty."""
+    if not sources.format_1 or sort_by_name(sources.train).train == sources.train:
+        return ""
+    cause = "warning: this run began by joining its train files with the others, and keeps that."
+    remedy = "For one to trust, start again with another --out."
+    return f"{cause}\nIt leaks, so val_loss is too good. {remedy}"

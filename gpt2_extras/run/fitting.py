@@ -1,0 +1,80 @@
+"""Fitting a plan to the devices and the text, and the limits past which none is made."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from jax.sharding import Mesh
+
+from tpu_utils import require
+
+if TYPE_CHECKING:
+    from jax_transformer import Config, Recipe
+
+    from .settings import Plan
+
+
+def _micro_rows(plan: Plan, platform: str) -> int:
+    """The most rows that a micro-batch should have."""
+    config = plan.config
+    if platform == "cpu":  # it is fastest when their activations take no more than about 30 MB
+        return 200_000 // (config.n_ctx * config.n_embd * config.n_layer)
+    return (plan.fitting.micro_tokens or sys.maxsize) // config.n_ctx
+
+
+def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize) -> Plan:
+    """The plan for these devices, whose faster dtype is `dtype`, and `n_train` tokens of text."""
+    config, recipe, fixed = plan.config, plan.recipe, plan.fitting.fixed
+    if "dtype" not in fixed:
+        config = replace(config, dtype=dtype)
+
+    unit = mesh.size * recipe.accumulate
+    size = math.ceil(recipe.batch_size / unit) * unit
+    problem = f"--batch-size must be a multiple of {mesh.size} devices x {recipe.accumulate}"
+    advice = f"(--accumulate), such as {size - unit or 2 * unit} or {size}"
+    require("batch_size" not in fixed or size == recipe.batch_size, f"{problem} {advice}")
+    recipe = replace(recipe, batch_size=size)
+
+    if "steps" not in fixed:
+        enough = plan.fitting.passes * n_train // (size * config.n_ctx)
+        recipe = replace(recipe, steps=min(recipe.steps, max(enough, 20)))
+    if "warmup" not in fixed:
+        recipe = replace(recipe, warmup=min(recipe.warmup, recipe.steps // 4))
+    if "accumulate" not in fixed:
+        rows = size // mesh.size
+        most = min(rows, max(_micro_rows(plan, mesh.devices[0].platform), 1))
+        micro = next(n for n in range(most, 0, -1) if rows % n == 0)
+        recipe = replace(recipe, accumulate=rows // micro)
+    return replace(plan, config=config, recipe=recipe)
+
+
+def _count_weights(config: Config) -> int:
+    return config.n_embd * (12 * config.n_layer * config.n_embd + config.n_vocab + config.n_ctx)
+
+
+def require_within_limits(config: Config, recipe: Recipe) -> None:
+    """Each limit is several times what any GPT-2 needs. Past them lie hours of waiting."""
+    weights = _count_weights(config)
+    model = f"its {weights:,} weights would need {16 * weights / 1e9:,.0f} GB to train"
+    require(config.n_layer <= 1024, f"--n-layer must be at most 1,024: {model}")
+    require(config.n_ctx <= 2**16, f"--n-ctx must be at most 65,536, not {config.n_ctx:,}")
+    too_large = "lower --n-embd or --n-layer"
+    require(weights <= 2 * 10**10, f"the limit is 20 billion weights, and {model}: {too_large}")
+    tokens = max(recipe.batch_size, recipe.accumulate) * config.n_ctx
+    batch = f"{tokens:,} would need {8 * tokens / 1e9:,.1f} GB for their ids alone"
+    remedy = "lower --batch-size or --accumulate"
+    require(tokens <= 2**26, f"the limit is {2**26:,} tokens a step, and {batch}: {remedy}")
+
+
+def require_host_memory(config: Config) -> None:
+    """A save holds the weights and Adam's state in the host's memory."""
+    if sys.platform != "win32":
+        needed = 12 * _count_weights(config)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        problem = f"the model and Adam's state need {needed / 1e9:,.0f} GB of memory"
+        remedy = "lower --n-embd or --n-layer, or take a smaller model"
+        require(needed <= memory, f"{problem}, and this machine has {memory / 1e9:,.0f}: {remedy}")

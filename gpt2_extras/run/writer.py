@@ -1,0 +1,126 @@
+"""Writing a run's folder: its saves, and log.jsonl with an object for each logged step."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from tpu_utils import require
+
+from .. import Lesson
+from ..model import model_folder
+from ..model.likeness import likeness_of, source_of
+from ..model.safetensors import pack_tensors
+from ..system.console import warn
+from ..system.files import lock, reading, write_files
+from ..text.tokenizer import Tokenizer
+from .saved import COMMAND, VERSION, Saved, optimizer_arrays
+
+if TYPE_CHECKING:
+    from jax_transformer import Config, TrainState
+
+Entry = dict[str, Any]
+_LOG = "log.jsonl"
+
+
+def _parse_entry(line: bytes) -> Entry | None:
+    """The entry, if the line is one of ours and whole."""
+    try:
+        entry = json.loads(line)
+        numbers = entry["step"], entry["loss"], entry["tokens_per_second"], entry.get("val_loss", 0)
+    except (ValueError, LookupError, TypeError):
+        return None
+    return entry if all(isinstance(number, int | float) for number in numbers) else None
+
+
+def _log_text(entries: list[Entry]) -> bytes:
+    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
+
+
+def _restart_log(folder: Path, step: int) -> list[Entry]:
+    """Keep and give the entries up to `step`. What was logged after it will happen again."""
+    path = folder / _LOG
+    with reading(path):
+        *lines, unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    parsed = [_parse_entry(line) for line in lines if line.strip()]
+    entries = [entry for entry in [*parsed, _parse_entry(unfinished)] if entry]
+    if None in parsed:
+        require(step or entries, f"{path} is another program's: use another --out")
+        shutil.copyfile(path, copy := f"{path}.damaged-at-{step}")
+        warn(f"left out the damaged lines of {path}; it is kept whole as {copy}")
+    history = [entry for entry in entries if entry["step"] <= step]
+    write_files(folder, {_LOG: [_log_text(history)]})
+    return history
+
+
+def _append_to_log(folder: Path, entries: list[Entry]) -> None:
+    with open(folder / _LOG, "ab") as file:  # on a bucket, only closing saves
+        file.write(_log_text(entries))
+
+
+class Writer:
+    """Logs and saves in the background, since on a bucket even a line takes longer than a step.
+
+    Of the hosts in a pod, only one has a writer.
+    """
+
+    def __init__(
+        self, lesson: Lesson, folder: Path, run: Saved, config: Config, tokenizer: Tokenizer
+    ) -> None:
+        """Take the folder, to go on from `run.step`."""
+        self._folder, self._run, self._config, self._tokenizer = folder, run, config, tokenizer
+        write_files(folder, {})  # only to make the folder
+        self._lock = lock(folder / ".lock")
+        self.history = _restart_log(folder, run.step)  # as it was before this process
+        self._likeness, self._source = likeness_of(lesson, config), source_of(lesson)
+        self._thread = ThreadPoolExecutor(1)
+        self._jobs: deque[Future[None]] = deque()
+        self._unlogged: deque[Entry] = deque()
+
+    def log(self, entry: Entry) -> None:
+        while self._jobs and self._jobs[0].done():
+            self._jobs.popleft().result()  # if it failed, this raises
+        self._unlogged.append(entry)
+        self._jobs.append(self._thread.submit(self._append))
+
+    def save(self, state: TrainState) -> None:
+        """`state` must be on the host."""
+        self._jobs.append(self._thread.submit(self._save, state))
+
+    def wait(self) -> None:
+        """Until all is written. If something failed, this raises."""
+        while self._jobs:
+            self._jobs.popleft().result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._lock.close()
+
+    def _append(self) -> None:
+        if entries := [self._unlogged.popleft() for _ in range(len(self._unlogged))]:
+            _append_to_log(self._folder, entries)
+
+    def _save(self, state: TrainState) -> None:
+        step, run = int(state.step), self._run
+        finite = all(np.isfinite(A).all() for A in jax.tree.leaves(state))
+        require(finite, f"the weights are not finite at step {step}: lower --lr")
+        header = {"version": VERSION, "step": step, "format_1_split": run.format_1_split}
+        notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
+        optimizer = f"optimizer-{step}.safetensors"
+        files = {optimizer: pack_tensors(optimizer_arrays(state))}
+        if run.beginning:
+            files[COMMAND] = [json.dumps(asdict(run.beginning), indent=1)]
+        files[self._likeness.copy] = [self._source]
+        model = self._config, state.variables, self._tokenizer
+        files |= model_folder.model_files(*model, run=notes, lesson=self._likeness.note())
+        write_files(self._folder, files)
+        for old in set(self._folder.glob("optimizer-*.safetensors*")) - {self._folder / optimizer}:
+            old.unlink()
