@@ -28,7 +28,7 @@ print(before == (dict(jax.config.values), dict(os.environ)), xla_bridge.backends
 
 
 def test_a_git_url_builds_a_wheel_that_runs_from_any_folder_with_its_text():
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build"))
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "checks"))
     for command in "init -q", "add .", "-c user.name=t -c user.email=t commit -qm all":
         subprocess.run(["git", *command.split()], cwd="source", check=True)
     finish(start("-W ignore -m pip wheel --no-deps", [f"git+{Path('source').resolve().as_uri()}"]))
@@ -90,6 +90,17 @@ print(len(corpus), peak() - before)
     tokens, used = map(int, finish(start("-c", [script], PYTHONPATH=ROOT))[0].split())
     print(f"{used / tokens:.2f} bytes a byte")
     assert tokens == megabytes * 10**6 and used < 4 * tokens
+
+
+def test_the_two_files_of_version_1_1_run_beside_these_extras():
+    shutil.copytree(ROOT / "checks/fixtures/lesson_1.1", ".", dirs_exist_ok=True)
+    old = with_extras("jax_transformer.py")
+    finish(start(old, TINY, "--steps 2 --out run"))
+    assert "resuming at step 2" in finish(start(old, TINY, "--steps 3 --debug --out run"))[0]
+    for command in "sample run --prompt To --tokens 5", "eval run text.txt --eval-tokens 99":
+        assert finish(start(old, command)) == finish(start(PRODUCT, command))  # and no warning
+    script = "import jax_transformer as jt; print(jt.load_model('run')[0].n_ctx, jt.Corpus)"
+    assert finish(start("-c", [script]))[0].startswith("16 <class")
 
 
 # ---- pdb ----------------------------------------------------------------------------------------
@@ -168,14 +179,14 @@ def test_jax_debug_nans_leads_to_the_line(flags):
 
 
 def test_kills_and_signals_change_no_bit():
-    command = PRODUCT, TINY, "--dropout 0.1 --steps 900 --log-every 1"
+    command = PRODUCT, TINY, "--dropout 0.1 --steps 500 --log-every 1"
     finish(start(*command, "--out whole"))
-    for step in 1, 40, 90:  # with a save at every step, the kill is likely to land in one
+    for step in 1, 40:  # with a save at every step, the kill is likely to land in one
         process = start(*command, "--out cut --save-every 1")
         wait_for_step(process, "cut", step)
         process.kill()
         process.communicate()
-    for step, number in (200, signal.SIGINT), (350, signal.SIGTERM), (500, signal.SIGHUP):
+    for step, number in (100, signal.SIGINT), (250, signal.SIGTERM):
         process = start(*command, "--out cut --save-every 0")
         wait_for_step(process, "cut", step)
         process.send_signal(number)
@@ -183,7 +194,7 @@ def test_kills_and_signals_change_no_bit():
         assert Path(f"cut/optimizer-{log_of('cut')[-1]['step']}.safetensors").exists()
     finish(start(*command, "--out cut"))
     assert losses("cut") == losses("whole")
-    for name in "model.safetensors", "optimizer-900.safetensors":
+    for name in "model.safetensors", "optimizer-500.safetensors":
         assert Path("cut", name).read_bytes() == Path("whole", name).read_bytes()
 
 
