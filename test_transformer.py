@@ -203,6 +203,11 @@ def test_a_token_changes_only_what_comes_after_it():
     assert (np.abs(before - after).max(-1) > 1e-5).tolist() == [False] * 9 + [True] * 7
 
 
+def test_more_tokens_than_positions_are_refused():
+    with pytest.raises(UserError, match="17 tokens do not fit"):
+        forward(TINY, random_variables(), random_batch(1, 17)[0])
+
+
 def test_shortcuts_change_neither_the_loss_nor_its_gradient():
     config = replace(ONE_LAYER, n_ctx=300)  # longer than a block, and no multiple of one
     W, batch = random_variables(config), random_batch(2, 300)
@@ -504,6 +509,16 @@ def test_dropout_differs_by_step_and_seed_but_not_with_accumulation_or_remat():
     jax.tree.map(close, raw_gradients(state, random_batch(), *saving), first)
 
 
+def test_each_row_of_a_step_has_its_own_dropout_mask():
+    state, config = jt.init_state(random_variables(ONE_LAYER)), replace(ONE_LAYER, dropout=0.3)
+    X_bt, Y_bt = (A.repeat(2, axis=0) for A in random_batch(1))
+    first, second = (
+        raw_gradients(state, (X_bt, np.where(kept, Y_bt, -1)), config, Recipe(), mesh_of(1))[0]
+        for kept in (np.c_[[True, False]], np.c_[[False, True]])
+    )
+    assert abs(first - second) > 1e-4
+
+
 def test_every_device_gets_its_own_rows_and_its_own_key():
     def report(shared, rows, key):
         mine = jnp.arange(8) == jax.lax.axis_index("data")
@@ -721,6 +736,12 @@ def test_an_empty_prompt_starts_from_end_of_text_and_bad_ids_are_refused():
         list(draw("1969"))
     with pytest.raises(UserError, match="shape"):
         jt.decode_step({}, jt.empty_cache(TINY, 16), np.ones((2, 1), int), 0, 1, TINY)
+
+
+def test_a_damaged_model_gives_no_text():
+    W = {path: A * np.nan for path, A in random_variables().items()}
+    with pytest.raises(UserError, match="not finite"):
+        list(jt.generate(TINY, W, [1], tokens=20))
 
 
 def test_prompts_share_buckets_and_decoding_compiles_once(traces):
