@@ -13,7 +13,8 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
 @pytest.fixture(autouse=True)
 def private_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    cache = os.getenv("CHECKS_CACHE") or tmp_path_factory.getbasetemp() / "cache"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))  # for compiled programs
     Path("text.txt").write_text(PLAYS[5000:25000])
     yield
     kill_all()

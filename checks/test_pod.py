@@ -93,7 +93,8 @@ def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save
     assert "Traceback" not in errors and "stack trace" not in errors
 
 
-def test_a_host_that_turns_out_to_be_alone_gives_up_the_port_and_takes_sigterm():
+def test_a_host_that_turns_out_to_be_alone_gives_up_the_port_and_takes_sigterm(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     address = free_address()
     (training,) = pod(f"{TINY} --steps 1000000 --save-every 5 --out run", address=address)
     wait_for_step(training, "run", 15)
