@@ -74,7 +74,8 @@ def test_the_experiments_inside_gpt2():
 
 
 def test_the_readmes_snippet():
-    (snippet,) = blocks("README.md", "python")
+    excerpt, snippet = blocks("README.md", "python")
+    assert excerpt in PRODUCT.read_text()
     output, _ = finish(start("-c", [snippet], PYTHONPATH=ROOT))
     assert output.splitlines()[-1] == snippet.split("# prints: ")[1].strip()
 
