@@ -322,7 +322,7 @@ def init_state(variables: Variables) -> TrainState:
 def learning_rate(step: Array | int, recipe: Recipe) -> Array:
     """The rate of update 1, 2, ...: it rises, holds, and falls to zero in the second half."""
     rising = step / max(recipe.warmup, 1)
-    falling = 2 * (recipe.steps + 1 - step) / recipe.steps
+    falling = (recipe.steps - step + 1) / (recipe.steps / 2)
     return recipe.lr * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
 
@@ -458,6 +458,8 @@ def _indexable(config: Config, tokens: Any) -> Any:
 
 def windows(config: Config, tokens: Any, starts_b: np.ndarray) -> Batch:
     """A row of inputs from each start, and the same row one token later as its targets."""
+    if own := getattr(tokens, "own_windows", None):  # a subclass of Corpus may cut its own
+        return own(starts_b, config.n_ctx)
     positions_bt = starts_b[:, None] + np.arange(config.n_ctx + 1)
     rows_bt = _checked(config, tokens[np.minimum(positions_bt, len(tokens) - 1)])
     is_padding_bt = positions_bt[:, 1:] >= len(tokens)

@@ -410,6 +410,11 @@ def test_schedule(warmup, expected):
     close([jt.learning_rate(step, recipe) for step in (1, 2, 3, 4)], expected)
 
 
+def test_the_longest_run_overflows_nothing():
+    recipe = Recipe(steps=2**31 - 1, lr=1.0)
+    assert jt.learning_rate(jnp.int32(100), recipe) == jt.learning_rate(100, recipe) > 0
+
+
 def test_the_rate_is_never_negative():
     assert [jt.learning_rate(step, Recipe(steps=4)) for step in (5, 6, 1000)] == [0, 0, 0]
 

@@ -139,7 +139,7 @@ def from_extras(name: str, offered: str, module: dict[str, Any]) -> Any:
         return [own for own in module if not own.startswith("_")] + names
     if name not in names:
         hint = ", which needs the folder gpt2_extras beside it" if name in offered.split() else ""
-        raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}{hint}")
+        raise AttributeError(f"module {module.get('__name__')!r} has no attribute {name!r}{hint}")
     from gpt2_extras import names as extras
 
     return extras.find(name, module)

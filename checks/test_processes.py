@@ -103,6 +103,13 @@ def test_the_two_files_of_version_1_1_run_beside_these_extras():
     assert finish(start("-c", [script]))[0].startswith("16 <class")
 
 
+def test_after_run_in_a_notebook_an_error_is_still_itself():
+    cells = f"%run {PRODUCT} {TINY} --steps 1", "1 / 0"
+    script = f"import IPython; list(map(IPython.InteractiveShell.instance().run_cell, {cells}))"
+    output = "".join(finish(start("-c", [script], IPYTHONDIR="ipython")))
+    assert "is saved" in output and "ZeroDivisionError" in output and "KeyError" not in output
+
+
 # ---- pdb ----------------------------------------------------------------------------------------
 
 

@@ -75,7 +75,7 @@ def main(lesson: Lesson, argv: Sequence[str]) -> None:
         console.drop_output()
         sys.exit(141)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {console.visible(str(error))}".replace("\n", r"\n"))
     except (RuntimeError, ValueError, MemoryError) as error:
         for pattern, remedy in _REMEDIES.items():
             if re.search(pattern, f"{type(error)} {error}"):

@@ -1,6 +1,6 @@
 """The extras that jax_transformer and tpu_utils offer under their own names."""
 
-from functools import partial, update_wrapper
+from functools import partial, wraps
 from inspect import signature
 from typing import Any
 
@@ -14,8 +14,7 @@ _PLAIN = {
     "Tokenizer": tokenizer.Tokenizer,
     "Corpus": corpus.Corpus,
     "load_tokenizer": vocabulary.load_tokenizer,
-    "save_model": model_folder.save_model,
-    "say": console.say,
+    "say": console.say_raw,
     "PEAK_FLOPS": chips.PEAK_FLOPS,
     "use_cpu_cores": chips.use_cpu_cores,
     "hasty_compiler": chips.hasty_compiler,
@@ -28,10 +27,20 @@ _PLAIN = {
 }
 
 
+def _for_lesson(function: Any, asker: dict[str, Any]) -> Any:
+    """`function` with the asker as its lesson, and under the asker's name, as pickle needs."""
+
+    @wraps(function)
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        return function(Lesson(asker), *args, **kwargs)
+
+    bound.__module__ = asker.get("__name__", __name__)
+    vars(bound)["__signature__"] = signature(partial(function, None))
+    return asker.setdefault(function.__name__, bound)
+
+
 def find(name: str, asker: dict[str, Any]) -> Any:
     """The extra called `name`, for the module whose globals are `asker`."""
-    if name != "load_model":
-        return _PLAIN[name]
-    bound: Any = partial(model_folder.load_model, Lesson(asker))  # it makes the asker's own Config
-    bound.__signature__ = signature(bound)
-    return update_wrapper(bound, model_folder.load_model)
+    if name in ("load_model", "save_model"):
+        return _for_lesson(getattr(model_folder, name), asker)
+    return _PLAIN[name]

@@ -103,7 +103,8 @@ def test_two_dropouts_in_one_scope_are_pointed_out(capsys):
 def test_init_does_not_make_up_one_of_gpt2s_own_matrices(model):
     config = jt.load_model("m")[0]
     del model["h.1.mlp.c_fc.weight"]
-    jt.save_model("m", config, model, jt.Tokenizer())
+    with pytest.warns(match="will not load"):
+        jt.save_model("m", config, model, jt.Tokenizer())
     assert "h.1.mlp.c_fc.weight" in refusal("text.txt --init m")
 
 

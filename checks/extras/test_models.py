@@ -1,6 +1,7 @@
 """Model folders, and downloading them."""
 
 import bdb
+import errno
 import http.server
 import json
 import shutil
@@ -17,6 +18,7 @@ import pytest
 from support import FIXTURES, edit_json, refusal, run, with_merges, write
 
 import jax_transformer as jt
+from gpt2_extras.model import safetensors
 from jax_transformer import Tokenizer, UserError
 from test_transformer import TINY, random_variables
 
@@ -59,6 +61,7 @@ def test_weights_load_with_a_prefix_masks_and_a_tied_head(model, dtype):
         ("config.json", {"n_layer": 10**9}, "fewer layers"),
         ("config.json", {"n_positions": 32}, "wpe.weight"),
         ("config.json", {"n_embd": "wide"}, "config.json"),
+        ("config.json", {"n_layer": float("inf")}, "config.json"),
         ("tokenizer_config.json", {"add_prefix_space": True}, "add_prefix_space"),
         ("tokenizer_config.json", {"eos_token": "</s>"}, "</s>"),
         ("vocab.json", {"extra": 300}, "fewer embeddings"),
@@ -105,6 +108,46 @@ def test_a_header_that_lies_is_refused(model, lie):
     write_safetensors("m/model.safetensors", model, lambda header: header["wte.weight"].update(lie))
     with pytest.raises(UserError, match="model.safetensors.*does not fit"):
         jt.load_model("m")
+
+
+def test_the_index_says_which_shards_count(model):
+    def save_in_shards(W, count):
+        homes = {p: f"model-{i % count}-of-{count}.safetensors" for i, p in enumerate(W)}
+        for name in set(homes.values()):
+            write_safetensors(f"m/{name}", {p: W[p] for p in W if homes[p] == name})
+        write("m/model.safetensors.index.json", json.dumps({"weight_map": homes}))
+
+    Path("m/model.safetensors").unlink()
+    save_in_shards({path: -W for path, W in model.items()}, 5)
+    save_in_shards(model, 2)
+    np.testing.assert_equal(jax.device_get(jt.load_model("m")[1]), model)
+    Path("m/model.safetensors.index.json").unlink()
+    assert "several saves" in refusal("sample m")
+
+
+def test_what_transformers_lets_a_folder_leave_out_may_be_left_out():
+    config = replace(TINY, n_vocab=50257, n_head=4)
+    jt.save_model("m", config, W := random_variables(config), Tokenizer())
+    write_safetensors("m/model.safetensors", W, lambda header: header.update(__metadata__=None))
+    write("m/config.json", json.dumps(dict(n_positions=16, n_embd=16, n_layer=2)))
+    edit_json("m/config.json", num_attention_heads=4)
+    assert jt.load_model("m")[0] == replace(config, init_std=0.02)
+
+
+@pytest.mark.parametrize("name, kind", [("ckpt.pt", "PyTorch"), ("hparams.json", "TensorFlow")])
+def test_another_format_is_named(name, kind):
+    write(f"theirs/{name}", "{}")
+    for command in "eval theirs text.txt", "text.txt --init theirs":
+        assert kind in refusal(command) and "convert" in refusal(command)
+
+
+def test_saving_what_will_not_load_is_pointed_out_and_loses_nothing(model):
+    longer = model | {"wte.weight": np.ones((258, 16), "f")}
+    with pytest.warns(match=r"will not load.*wte.weight is \(258, 16\)"):
+        jt.save_model("m", TINY, longer, Tokenizer())
+    with pytest.warns(match="fewer embeddings than tokens"):
+        jt.save_model("small", TINY, model, with_merges(("t", "h"), ("o", "r")))
+    assert Path("small/model.safetensors").exists()
 
 
 def test_an_edited_number_of_heads_is_refused(model):
@@ -249,6 +292,16 @@ def test_a_bad_download_is_not_kept(model, hub, name):
         jt.load_model("tiny")
     write(f"m/{name}", good)
     np.testing.assert_equal(jax.device_get(jt.load_model("tiny")[1]), model)
+
+
+def test_a_failing_disk_does_not_cost_the_download(hub, monkeypatch):
+    def fail(file):
+        raise OSError(errno.EIO, "Input/output error")
+
+    jt.load_model("tiny")
+    monkeypatch.setattr(safetensors, "_read_header", fail)
+    assert "Input/output error" in refusal("sample tiny")
+    assert Path("hf/jax_transformer/tiny/model.safetensors").exists()
 
 
 def test_a_download_that_another_overtakes_uses_the_others(model, hub):

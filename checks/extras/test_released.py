@@ -1,6 +1,7 @@
 """What has been released keeps working: every name, argument and flag."""
 
 import inspect
+import pickle
 import shutil
 
 import jax
@@ -109,3 +110,8 @@ def test_the_first_releases_readme_still_runs():
         state, _ = jt.adamw(state, gradient(state.variables), recipe)
     more = jt.generate(config, state.variables, tokenizer.encode("To be"), tokens=14, temperature=0)
     assert tokenizer.decode(more) == ", or not to be"
+
+
+def test_the_extras_functions_can_be_sent_to_another_process():
+    for function in jt.load_model, jt.save_model, jt.load_tokenizer:
+        assert pickle.loads(pickle.dumps(function)) is function

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from tpu_utils import require
 
@@ -22,6 +23,11 @@ SHAPE = {  # our name -> its name in config.json
     "n_head": "n_head",
     "n_layer": "n_layer",
 }
+# As in transformers: what a size is if config.json leaves it out, and other names that it may have.
+_USUAL = dict(vocab_size=50257, n_positions=1024, n_embd=768, n_head=12, n_layer=12)
+_ALIASES = dict(max_position_embeddings="n_positions", hidden_size="n_embd",
+                num_attention_heads="n_head", num_hidden_layers="n_layer")  # fmt: skip
+_OTHER_FORMATS = {"ckpt.pt": "nanoGPT's PyTorch checkpoint", "hparams.json": "a TensorFlow model"}
 _HOW_TO_RUN = "dropout", "init_std", "dtype", "remat"  # these do not make it another model
 _ALLOWED: dict[str, list[Any]] = {  # what config.json may say; the first is the default
     "model_type": ["gpt2"],
@@ -53,12 +59,17 @@ def require_fields(saved: dict[str, Any], kinds: list[Any], model: str | Path) -
 
 def read_shape(folder: Path, model: str | Path) -> dict[str, Any]:
     """The `model_fields` of the folder, which the user knows as `model`."""
-    saved = read_json(folder / "config.json")
+    for name, kind in _OTHER_FORMATS.items():
+        is_other = (folder / name).exists() and not (folder / "config.json").exists()
+        remedy = "convert it to a Hugging Face folder, with config.json and model.safetensors"
+        require(not is_other, f"{model} holds {kind} ({name}): {remedy}")
+    saved = _USUAL | read_json(folder / "config.json")
+    saved |= {name: saved[alias] for alias, name in _ALIASES.items() if alias in saved}
     with reading(folder / "config.json"):
-        widths = {"n_inner": [None, 4 * saved.get("n_embd", 0)]}
+        widths = {"n_inner": [None, 4 * saved["n_embd"]]}
         for key, allowed in (_ALLOWED | widths).items():
             value = saved.get(key, allowed[0])
-            require(value in allowed, f"{model} is not GPT-2: its {key} is {value}")
+            require(value in allowed, f"{model} is not GPT-2: its {key} is {value!r}")
         shape = {ours: int(saved[theirs]) for ours, theirs in SHAPE.items()}
         return from_json(saved.get("added_fields", {})) | shape
 
@@ -75,3 +86,19 @@ def as_files(config: Config, tokenizer: Tokenizer, tied: bool) -> dict[str, Piec
     if added := {k: v for k, v in model_fields(config).items() if k not in SHAPE}:
         about["added_fields"] = added
     return {"config.json": [json.dumps(about, indent=1)]}
+
+
+def well_typed(kinds: list[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Those of a file's `values` that are fields of `kinds`, and of the type of their default."""
+    defaults = {field.name: field.default for kind in kinds for field in fields(kind)}
+    whole = {name for kind in kinds for name, hint in get_type_hints(kind).items() if hint is int}
+
+    def fits(name: str, value: Any) -> bool:
+        if isinstance(defaults[name], bool | str):
+            return type(value) is type(defaults[name])
+        if isinstance(defaults[name], int | float):
+            is_whole = name in whole and isinstance(defaults[name], int)
+            return isinstance(value, int if is_whole else int | float) and abs(value) < math.inf
+        return True  # an edit's own kind of value
+
+    return {name: value for name, value in values.items() if name in defaults and fits(name, value)}

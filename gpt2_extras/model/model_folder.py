@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 import warnings
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from tpu_utils import require
+from tpu_utils import UserError, require
 
 from .. import Lesson
 from ..system.files import Pieces, read_json, reading, require_same, write_files
@@ -45,6 +46,8 @@ def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
             trained = found
     problem = f"{folder / 'config.json'} has changed since the weights were saved"
     require_same(problem, trained, found, "; change it back")
+    odd = sorted(set(found) - set(config_file.well_typed([lesson.Config], found)))
+    require(not odd, f"{folder / 'config.json'} has the wrong kind of value for {odd}: mend it")
     return lesson.Config(**found)
 
 
@@ -61,14 +64,28 @@ def doubts(lesson: Lesson, config: Config, folder: Path, training: bool = False)
     return [*found, *filter(None, [likeness.difference(lesson, config, weights, training)])]
 
 
+def _read_weights(folder: Path, model: str | Path) -> Variables:
+    """One file, or else the shards that the index names. Those of older saves may lie there too."""
+    index = folder / f"{WEIGHTS}.index.json"
+    if (folder / WEIGHTS).exists():
+        return read_tensors(folder / WEIGHTS)
+    if index.exists():
+        with reading(index):
+            homes = {name: Path(file).name for name, file in read_json(index)["weight_map"].items()}
+            shards = {file: read_tensors(folder / file) for file in set(homes.values())}
+            return {name: shards[file][name] for name, file in homes.items()}
+    files = sorted(folder.glob("model-*.safetensors"))
+    require(files, f"{model} has no {WEIGHTS}: if it has a .bin, save it again with transformers")
+    tensors = [item for path in files for item in read_tensors(path).items()]
+    problem = f"{model} holds shards of several saves, and no {index.name}: remove the old ones"
+    require(len(dict(tensors)) == len(tensors), problem)
+    return dict(tensors)
+
+
 def _read_variables(
     lesson: Lesson, config: Config, folder: Path, model: str | Path, may_lack: bool
 ) -> Variables:
-    files = [*folder.glob(WEIGHTS)] or sorted(folder.glob("model-*.safetensors"))
-    require(files, f"{model} has no {WEIGHTS}: if it has a .bin, save it again with transformers")
-    found: Variables = {}
-    for path in files:
-        found |= {name.removeprefix("transformer."): A for name, A in read_tensors(path).items()}
+    found = {p.removeprefix("transformer."): A for p, A in _read_weights(folder, model).items()}
     require(config.n_layer <= len(found), f"{model} has fewer layers than config.json says")
     wanted = lesson.variable_shapes(config)
     if _HEAD not in wanted:
@@ -136,10 +153,19 @@ def model_files(
 
 
 def save_model(
-    path: str | Path, config: Config, variables: Variables, tokenizer: Tokenizer
+    lesson: Lesson, path: str | Path, config: Config, variables: Variables, tokenizer: Tokenizer
 ) -> None:
     """Write a folder that `load_model` and transformers both open."""
     files = model_files(config, variables, tokenizer)
     others = {file.name.removesuffix(".tmp") for file in Path(path).glob("[!.]*")} - set(files)
     require(not others, f"{path} holds other files, {sorted(others)[:3]}: save to a new folder")
     write_files(Path(path), files)
+    try:
+        shapes = {name: np.shape(W) for name, W in variables.items()}
+        if type(config) is lesson.Config:  # only its own lesson knows what it should have
+            wanted = lesson.variable_shapes(config)
+            require_same("the variables do not fit the config", wanted, shapes)
+        fit_tokenizer(copy.copy(tokenizer), config, "it")
+    except UserError as error:
+        remedy = "mend the config, and save again"
+        warnings.warn(f"{path} is saved, but will not load: {error}; {remedy}", stacklevel=3)

@@ -41,7 +41,8 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     tensors, checksum = {}, 0
     with reading(path), open(path, "rb") as file:
         header = _read_header(file)
-        notes, first, size = header.pop("__metadata__", {}), file.tell(), path.stat().st_size
+        notes = header.pop("__metadata__", None) or {}
+        first, size = file.tell(), path.stat().st_size
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             require(entry["dtype"] in _DTYPES, f"{path} holds {entry['dtype']}: save it as F32")
             dtype, (begin, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]

@@ -28,27 +28,36 @@ def drop_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def say(text: str, end: str = "\n") -> None:
+def visible(text: str) -> str:
+    """A terminal would obey control codes in a file's name or its text: spell them out."""
+    return text.translate(_ESCAPED)
+
+
+def say_raw(text: str, end: str = "\n") -> None:
     """Print, on one host only."""
     if hosts.host_index() == 0:
         print(text, end=end, flush=True)
 
 
+def say(text: str, end: str = "\n") -> None:
+    say_raw(visible(text), end)
+
+
 def warn(text: str) -> None:
     """Print on stderr, on one host only."""
     if hosts.host_index() == 0:
-        print(f"note: {text}", file=sys.stderr)
+        print(f"note: {visible(text)}", file=sys.stderr)
 
 
 def alert(text: str) -> None:
     """Print on stderr, on whichever host has found that a result may mislead."""
-    print(f"warning: {text}", file=sys.stderr)
+    print(f"warning: {visible(text)}", file=sys.stderr)
 
 
 def say_sampled(pieces: Iterable[str]) -> None:
-    """Print a model's text as it comes. A terminal would obey its control codes: spell them out."""
+    """Print a model's text as it comes. A pipe gets its control codes as they are."""
     for piece in pieces:
-        say(piece.translate(_ESCAPED) if sys.stdout.isatty() else piece, end="")
+        say_raw(visible(piece) if sys.stdout.isatty() else piece, end="")
 
 
 def progress(label: str, items: Iterable[_T], total: float) -> Iterator[_T]:
@@ -57,7 +66,7 @@ def progress(label: str, items: Iterable[_T], total: float) -> Iterator[_T]:
     for done, item in enumerate(items):
         if time.monotonic() > spoke + 5:
             try:
-                print(f"{label}: {done / max(total, done, 1):.0%}", file=sys.stderr)
+                print(f"{visible(label)}: {done / max(total, done, 1):.0%}", file=sys.stderr)
             except OSError:
                 pass  # after a hang-up, the work must still end and be saved
             spoke = time.monotonic()

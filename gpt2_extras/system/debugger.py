@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bdb
 import io
+import pdb
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -25,7 +26,10 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
     """Give `owner` these attributes for a while."""
     with ExitStack() as restore:
         for name, value in values.items():
-            restore.callback(setattr, owner, name, getattr(owner, name))
+            if name in vars(owner):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+            else:  # it is inherited
+                restore.callback(delattr, owner, name)
             setattr(owner, name, value)
         yield
 
@@ -46,6 +50,7 @@ def unwatched() -> Iterator[io.StringIO]:
     with (
         swapped(sys, breakpointhook=skip, stdin=io.StringIO(), stdout=said),
         swapped(bdb.Bdb, set_trace=skip, break_here=lambda *args: False),
+        swapped(pdb.Pdb, set_trace=skip),  # or Python 3.14 would reuse a Pdb that prints to `said`
     ):
         sys.settrace(None)
         try:

@@ -13,6 +13,9 @@ from typing import Any
 from tpu_utils import UserError, require
 
 Pieces = list[Any]  # a file's content: strings, bytes and arrays, to be written end to end
+_PARSING_ERRORS = (
+    ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
+)  # fmt: skip
 
 
 class DamagedFile(UserError):
@@ -39,7 +42,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except FileNotFoundError as error:
+        raise DamagedFile(path, error) from None
+    except OSError as error:  # the disk's fault, and it may pass
+        raise UserError(f"cannot read {path} ({error.strerror or error}): try again") from None
+    except _PARSING_ERRORS as error:
         raise DamagedFile(path, error) from None
 
 

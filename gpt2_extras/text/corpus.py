@@ -6,7 +6,7 @@ import array
 import copy
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import groupby, pairwise
@@ -98,6 +98,7 @@ class Corpus:
                 self._parts.append(self._encode(group))
         self._edges = np.cumsum([0, *map(len, self._parts)])
         self._span = range(self._edges[-1])  # which of all those tokens this corpus stands for
+        self._whole = self  # of which this may be a section
         self._sources = {source.path: source for source in sources}
 
     def _open(self, source: Source) -> TokenFile:
@@ -176,6 +177,14 @@ class Corpus:
         rows = np.full(positions.shape, -1, np.int32)
         rows[inside] = self._take(positions[inside])
         return np.maximum(rows[:, :-1], 0), rows[:, 1:]
+
+    @property
+    def own_windows(self) -> Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]] | None:
+        """For the lesson: a subclass's `windows`, which is given positions in the whole corpus."""
+        if type(self).windows is Corpus.windows:
+            return None
+        whole, span = self._whole, self._span
+        return lambda starts_b, n_ctx: whole.windows(span.start + starts_b, span.stop, n_ctx)
 
     def fingerprint(self) -> str:
         """The length and a checksum: of everything, or of 256 even samples past 67M tokens."""
