@@ -4,6 +4,7 @@ import os
 import re
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -52,6 +53,9 @@ def machine(monkeypatch):
         (dict(tpu=True, TPU_WORKER_HOSTNAMES="a", MEGASCALE_NUM_SLICES="1"), False),
         (dict(tpu=True, TPU_WORKER_HOSTNAMES="a", MEGASCALE_NUM_SLICES="2"), True),
         (dict(tpu=True, TPU_PROCESS_BOUNDS="1,1,1", MEGASCALE_NUM_SLICES="2"), True),
+        (dict(tpu=True, TPU_SKIP_MDS_QUERY="1", TPU_PROCESS_ADDRESSES="a:1,b:1"), True),
+        (dict(tpu=True, TPU_SKIP_MDS_QUERY="1", TPU_PROCESS_ADDRESSES_PATH="list"), True),
+        (dict(tpu=True, TPU_PROCESS_ADDRESSES="localhost:1"), False),
         (dict(tpu=True), True),
     ],
 )
@@ -81,6 +85,16 @@ def test_an_old_jax_gets_its_remedy(monkeypatch):
 def test_xlas_own_caches_stay_out_of_a_folder_that_may_be_read_only(machine):
     machine(tpu=False)
     assert jax.config.values["jax_persistent_cache_enable_xla_caches"] == "none"
+
+
+@pytest.mark.parametrize("version, kept", [((0, 9, 0), 1), ((0, 10, 1), 0), ((0, 10, 2), 1)])
+def test_no_programs_are_kept_where_loading_them_floods_stderr(machine, monkeypatch, version, kept):
+    calls = []
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(jax, "config", Mock(values={"jax_compilation_cache_dir": None}))
+    monkeypatch.setattr(hosts, "_keep_compiled_programs", lambda: calls.append(1))
+    machine(tpu=False)
+    assert len(calls) == kept
 
 
 def test_a_tpu_is_told_from_googles_other_devices(tmp_path):

@@ -38,7 +38,9 @@ def _may_be_tpu_pod() -> bool:
         return os.getenv("MEGASCALE_NUM_SLICES", "") not in ("", "1")  # else: one worker, alone
     if os.getenv("MEGASCALE_NUM_SLICES", "") not in ("", "1"):
         return True  # several slices, even if each has one host
-    if workers := os.getenv("TPU_WORKER_HOSTNAMES"):
+    if os.getenv("TPU_PROCESS_ADDRESSES_PATH"):
+        return True  # JAX reads the list from that file
+    if workers := os.getenv("TPU_PROCESS_ADDRESSES") or os.getenv("TPU_WORKER_HOSTNAMES"):
         return "," in workers  # Colab and Kaggle say "localhost"
     return "TPU_SKIP_MDS_QUERY" not in os.environ
 
@@ -100,7 +102,10 @@ def initialize() -> None:
     _join_pod(on_tpu)
     require(not on_tpu or jax.default_backend() == "tpu", on_cpu)
     # In a pod only host 0 would keep any, and CPU hosts can hang if only one loads its program.
-    if not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
+    is_settled = jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()
+    # These versions print a false warning of SIGILL for each program that a CPU loads.
+    is_noisy = (0, 9, 1) <= jax.__version_info__ <= (0, 10, 1) and not on_tpu
+    if not (is_settled or is_noisy):
         _keep_compiled_programs()
 
 
