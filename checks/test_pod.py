@@ -54,9 +54,10 @@ def test_a_pod_stops_together_resumes_renumbered_and_matches_one_process():
         finish(host, status=130)
     assert step < (step := log_of("a")[-1]["step"]) < 100
 
-    hosts = pod(*(f"{command} --shard-adam --out {folder}" for folder in "ba"))
+    hosts = pod(*(f"{command} --shard-adam --profile trace --out {folder}" for folder in "ba"))
     first, _ = (finish(host)[0] for host in hosts)
     assert f"resuming at step {step}" in first and not Path("b").exists()
+    assert len(list(Path("trace").glob("host-[01]/**/*.xplane.pb"))) == 2
     np.testing.assert_allclose(losses("a"), losses("alone"), rtol=1e-4)
     assert log_of("a")[-1]["val_loss"] == pytest.approx(log_of("alone")[-1]["val_loss"], rel=1e-4)
     together, _ = (finish(host)[0] for host in pod(*["eval a text.txt"] * 2))

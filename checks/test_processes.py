@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -214,6 +215,25 @@ def test_a_second_run_is_kept_out_and_ctrl_c_saves_with_no_reader():
     first.send_signal(signal.SIGINT)
     first.wait(60)
     assert Path(f"run/optimizer-{log_of('run')[-1]['step']}.safetensors").exists()
+
+
+def test_a_run_holds_its_folder_while_it_is_still_reading_its_text():
+    os.mkfifo("slow.txt")
+    first = start(PRODUCT, TINY.replace("text.txt", "slow.txt"), "--steps 1 --out run")
+    with open("slow.txt", "w") as pipe:  # this returns when the first has begun to read
+        assert "another run" in finish(start(PRODUCT, TINY, "--out run"), status=1)[1]
+        pipe.write(PLAYS[:999])
+    assert "saved in run" in finish(first)[0]
+
+
+def test_two_ctrl_cs_while_compiling_end_it_cleanly():
+    process = start(PRODUCT, "text.txt --n-layer 5 --n-ctx 24 --out run")
+    assert any("compiling" in line for line in process.stdout)
+    for _ in range(2):
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+    errors = process.communicate()[1]
+    assert process.returncode in (130, -signal.SIGINT) and "terminate called" not in errors
 
 
 def test_a_run_whose_terminal_hangs_up_is_saved():

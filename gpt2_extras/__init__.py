@@ -49,3 +49,8 @@ class Lesson:
     @property  # so that a global of this name in the lesson does not hide it
     def file(self) -> Path:
         return Path(vars(self).get("__file__", "jax_transformer.py"))
+
+    @property
+    def takes_rows(self) -> bool:
+        """Has it `surprises`, and does its `train` take a function? Version 1.1 had neither."""
+        return hasattr(self, "surprises")

@@ -7,6 +7,7 @@ import os
 import pdb
 import shlex
 import shutil
+import signal
 import sys
 import threading
 from functools import partial
@@ -21,7 +22,7 @@ from support import FIXTURES, PLAYS, SHAPE, TRAIN, contents, log_of, refusal, ru
 import jax_transformer as jt
 import tpu_utils
 from gpt2_extras import Lesson
-from gpt2_extras.run import fitting, presets, settings, writer
+from gpt2_extras.run import fitting, presets, rows, settings, writer
 from test_transformer import close, mesh_of, numpy_surprises
 
 
@@ -30,7 +31,8 @@ def losses(folder="run"):
 
 
 def saves(folder="run"):
-    return {name: data for name, data in contents(folder).items() if name != "log.jsonl"}
+    others = "log.jsonl", "command.json"  # these hold times, and a way back to the directory
+    return {name: data for name, data in contents(folder).items() if name not in others}
 
 
 def use_devices(monkeypatch, count):
@@ -64,14 +66,33 @@ def test_a_presets_batch_is_rounded_to_the_devices(devices, size):
     assert fitted(mesh_of(devices), preset="small").batch_size == size
 
 
-@pytest.mark.parametrize("chips, parts", [(4, 16), (8, 8), (32, 2), (256, 1)])
+@pytest.mark.parametrize("chips, parts", [(1, 64), (8, 8), (32, 2), (256, 1)])
 def test_fineweb_has_llm_cs_budget_in_parts_that_fit(model, chips, parts):
     chip = type("Chip", (), {"platform": "tpu"})
     mesh = type("Mesh", (), {"size": chips, "devices": [chip]})
     recipe = fitted(mesh, preset="fineweb", tokenizer="m")
-    assert (recipe.steps, recipe.batch_size * 1024, recipe.warmup) == (18_865, 524_288, 700)
+    assert (recipe.steps, recipe.batch_size * 1024, recipe.warmup) == (19_560, 524_288, 700)
     assert recipe.accumulate == parts
-    assert fitted(mesh, preset="gpt2").accumulate == 1
+    assert fitted(mesh, preset="gpt2").accumulate == max(1, 8 // chips)
+
+
+@pytest.mark.parametrize("n", [1, 12, 97])
+def test_fineweb_reads_each_window_once_a_pass(n):
+    config = jt.Config(n_ctx=2)
+    X_bt, _ = rows.each_window_once(Lesson(vars(jt)), config, np.arange(2 * n + 2), 5)(np.arange(n))
+    assert sorted(X_bt.ravel()) == list(range(2 * n))
+
+
+def test_a_saved_run_keeps_the_order_of_its_batches(model, monkeypatch):
+    command = f"{TRAIN} --preset fineweb --tokenizer m --warmup 100"
+    assert "each read once" in run(f"{command} --out whole")
+    run(f"{command} --steps 2")
+    with monkeypatch.context() as earlier:
+        earlier.setitem(presets.PRESETS["fineweb"], "each_once", False)
+        run(f"{command} --steps 2 --out old")
+        run(command)
+    assert losses() == losses("whole") and losses("old") != losses()[:2]
+    assert "each read once" not in run(f"{command} --out old")
 
 
 def test_fine_tuning_starts_from_the_model_and_can_shorten_its_context(model):
@@ -157,6 +178,28 @@ def test_a_nan_names_its_step_and_leaves_the_last_save(trained, monkeypatch):
     assert contents() == before
 
 
+@pytest.mark.parametrize("step", [3, 6])
+def test_a_signal_in_a_validation_saves_at_once_and_the_resume_validates(step, monkeypatch):
+    calls, real = [], jt.evaluate
+
+    def evaluate(*arguments):
+        calls.append(signal.raise_signal(signal.SIGTERM))
+        return real(*arguments)
+
+    command = f"{TRAIN} --eval-every {step} --save-every 0"
+    monkeypatch.setattr(jt, "rows_to_score", lambda config, mesh: mesh.size)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(jt, "evaluate", evaluate)
+        run(command)
+    assert len(calls) == 1 and Path(f"run/optimizer-{step}.safetensors").exists()
+    assert "val_loss" in run(command) and "val_loss" in log_of()[-1]
+
+
+def test_a_refused_command_leaves_no_folder():
+    assert "nothing.txt" in refusal("nothing.txt --out new/run")
+    assert os.listdir() == ["text.txt"]
+
+
 def test_more_steps_continue_even_on_one_device(trained, monkeypatch):
     before = contents()
     assert "step 6" in run(TRAIN) and contents() == before
@@ -206,7 +249,7 @@ def test_out_alone_prints_a_command_that_resumes():
     Path("text.txt").rename("my text.txt")
     run(["my text.txt", *TRAIN.split()[1:]])
     words = shlex.split(refusal("--out run").split("began as: ")[1])
-    assert words[:2] == ["python", "jax_transformer.py"]
+    assert os.path.samefile(shutil.which(words[0]), sys.executable) and words[1] == jt.__file__
     assert "resuming at step 6" in run(words[2:])
 
 
@@ -259,7 +302,7 @@ def test_another_programs_log_is_never_overwritten():
 # ---- Folders of released formats ----------------------------------------------------------------
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_folder_of_each_format_resumes(version):
     shutil.copytree(FIXTURES / f"run_format_{version}", "run")
     assert run("sample run --prompt To --tokens 1").startswith("To")
@@ -281,6 +324,14 @@ def test_format_1_goes_on_with_its_own_split_batches_and_dropout_masks(model):
         assert "7,200 tokens to train on, 800 to validate on" in output and "leaks" in output
     close(losses()[2:5] + losses()[-1:], [6.36290, 5.92340, 5.54310, 4.49254], rtol=1e-5)
     close(log_of()[-1]["val_loss"], 4.25346, rtol=1e-5)
+
+
+def test_format_1_takes_another_preset_and_keeps_its_settings_under_its_own():
+    command = "text.txt --n-layer 1 --n-embd 4 --n-head 1 --n-ctx 4 --steps 3"
+    for preset in "small", "quick":
+        shutil.copytree(FIXTURES / "run_format_1", preset)
+    assert " was " not in run(f"{command} --preset small --out small").replace("steps was", "")
+    assert "lr was 0.006, and is now 0.009" in run(f"{command} --preset quick --out quick")
 
 
 # ---- Debugging ----------------------------------------------------------------------------------

@@ -9,6 +9,7 @@ import pytest
 from support import FLAGS, PLAYS, SHAPE, log_of, refusal, run, write
 
 import jax_transformer as jt
+from gpt2_extras.text import overlap
 from test_transformer import close, numpy_surprises
 
 pytestmark = pytest.mark.usefixtures("model")  # "m" lends token files its vocabulary
@@ -79,13 +80,15 @@ def test_a_text_named_beside_a_set_is_scored_too(prepared, trained):
     assert "(4,301 tokens)" in run("eval run prepared text.txt")
 
 
-def test_the_fineweb_preset_uses_llm_cs_shards_likewise(trained_on):
+def test_the_fineweb_preset_uses_llm_cs_shards_likewise(monkeypatch):
     write("shards/web_val_000000.bin", shard(IDS[:200]))
     write("shards/web_train_000001.bin", shard(IDS[200:900]))
     write("shards/medieval_train_000002.bin", shard(IDS[900:]))
+    read, real = [], jt.windows
+    monkeypatch.setattr(jt, "windows", lambda c, ids, at: read.append(ids) or real(c, ids, at))
     output = run(f"shards --preset fineweb --tokenizer m {FLAGS}")
     assert "3,800 tokens to train on, 200 to validate on" in output and "step     6" in output
-    assert trained_on == [*IDS[900:], *IDS[200:900]]
+    assert read[0].read(0, 9999).tolist() == [*IDS[900:], *IDS[200:900]]
 
 
 def test_a_name_that_only_contains_the_letters_is_no_val_file():
@@ -141,3 +144,23 @@ def test_a_val_loss_that_was_lower_earlier_is_pointed_out():
     best = min((entry["val_loss"], entry["step"]) for entry in log_of())
     assert f"lower at step {best[1]}: {best[0]:.4f}" in output and f"--steps {best[1]}" in output
     assert "lower at" not in run(f"text.txt {FLAGS} --eval-every 2 --out other")
+
+
+@pytest.mark.parametrize("texts", ["books books/b.txt", "books link", "books --val copy.txt"])
+def test_a_leak_is_reported_at_the_start_and_at_the_end(texts):
+    write("books/a.txt", PLAYS[:9000])
+    write("books/b.txt", PLAYS[9000:12000])
+    write("copy.txt", PLAYS[9000:12000])
+    os.symlink("books/b.txt", "link")
+    before, after = run(f"{texts} {FLAGS}").split("step     6")
+    assert "100% of the validation text" in before and "100% of" in after.splitlines()[1]
+
+
+def test_the_share_of_a_leak_is_measured_and_the_plays_have_none(monkeypatch):
+    write("plays", PLAYS)
+    plays, cut = jt.Corpus("plays", jt.Tokenizer()), len(PLAYS) * 9 // 10
+    assert overlap.shared_part(plays[:cut], plays[cut:]) == 0
+    straddling = plays[cut - 30_000 : cut + 70_000]
+    assert overlap.shared_part(plays[:cut], straddling) == pytest.approx(0.3, abs=0.01)
+    monkeypatch.setattr(overlap, "_PIECES", 2)  # as for a huge text: 2 x 262,144 of a million
+    assert overlap.shared_part(plays, plays) == pytest.approx(2**19 / len(PLAYS), abs=0.01)

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, get_args, get_type_hints
 
 from tpu_utils import UserError
 
-from ..run.settings import Flags, spelling
+from ..run.beginning import spelling
+from ..run.settings import Flags
 
 
 class Parser(argparse.ArgumentParser):

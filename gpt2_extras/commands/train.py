@@ -1,9 +1,8 @@
 """`train`: make a plan, get to the starting line, run, and say how it went."""
 
 import os
-import shlex
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import tpu_utils
@@ -11,9 +10,11 @@ from tpu_utils import UserError, require
 
 from .. import Lesson
 from ..run import loop, report, start
+from ..run.beginning import command_line
 from ..run.settings import Flags, Plan, make_plan
 from ..system import debugger, hosts
 from ..system.console import say, say_sampled
+from ..system.files import locked
 from .sample import Sampling, continue_text
 
 
@@ -37,20 +38,31 @@ def _conclude(lesson: Lesson, plan: Plan, outcome: loop.Outcome) -> None:
     report.say_if_overfitted(outcome.val_losses)
 
 
-def main(lesson: Lesson, texts: list[str], flags: Flags) -> None:
-    saved, holder = start.find_save(flags["out"])
+def _prepare(lesson: Lesson, texts: list[str], flags: Flags, holder: int) -> start.Start:
+    out = Path(flags["out"])
+    resumed = start.find_save(lesson, out, holder)
     try:
         with hosts.together():
-            plan = make_plan(lesson, flags, texts or [_bundled_text(lesson)], saved)
-        starting_line = start.prepare(lesson, plan, saved, holder)
+            plan = make_plan(lesson, flags, texts or [_bundled_text(lesson)], resumed)
+        return start.prepare(lesson, plan, resumed[0] if resumed else None, holder)
     except UserError as error:
-        if saved is None:
+        if resumed is None:
             raise
-        raise UserError(f"{error}; {saved.how_to_resume(Path(flags['out']))}") from None
-    plan, outcome = starting_line.plan, loop.run(lesson, starting_line)
-    if int(outcome.state.step) < plan.recipe.steps:
-        command = f"{plan.beginning.command} --out {shlex.quote(str(plan.out))}"
+        raise UserError(f"{error}; {resumed[0].how_to_resume(lesson, out)}") from None
+
+
+def main(lesson: Lesson, texts: list[str], flags: Flags) -> None:
+    holder = start.find_holder(out := Path(flags["out"]))
+    with ExitStack() as stack:
+        with hosts.together():
+            if hosts.host_index() == holder:  # before the folder is read, or it might change
+                stack.enter_context(locked(out))
+        starting_line = _prepare(lesson, texts, flags, holder)
+        outcome = loop.run(lesson, starting_line)
+    if not outcome.is_whole:
         with suppress(OSError):  # the terminal may be gone
-            say(f"stopped and saved: to resume, run {command}")
+            say(f"stopped and saved: to resume, run {command_line(lesson, texts, flags)}")
         sys.exit(130)
-    _conclude(lesson, plan, outcome)
+    if starting_line.leak:
+        say(starting_line.leak)
+    _conclude(lesson, starting_line.plan, outcome)

@@ -63,7 +63,7 @@ def read_shape(folder: Path, model: str | Path) -> dict[str, Any]:
         is_other = (folder / name).exists() and not (folder / "config.json").exists()
         remedy = "convert it to a Hugging Face folder, with config.json and model.safetensors"
         require(not is_other, f"{model} holds {kind} ({name}): {remedy}")
-    saved = _USUAL | read_json(folder / "config.json")
+    saved: dict[str, Any] = _USUAL | read_json(folder / "config.json")
     saved |= {name: saved[alias] for alias, name in _ALIASES.items() if alias in saved}
     with reading(folder / "config.json"):
         widths = {"n_inner": [None, 4 * saved["n_embd"]]}

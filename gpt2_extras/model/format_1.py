@@ -31,6 +31,19 @@ def began_so(run: dict[str, Any]) -> bool:
     return bool(run["version"] == 1 or run["format_1_split"])
 
 
+def likeliest_presets(
+    lesson: Lesson, settings: dict[str, Any], presets: dict[str, dict[str, Any]]
+) -> list[str]:
+    """The preset's name was not kept, so take those that explain the most settings."""
+    defaults = {field.name: field.default for field in fields(lesson.Recipe)}
+    defaults |= {"init_std": 0.02, "dropout": 0.0}  # the shape's defaults were never used
+    counts = {
+        name: sum((defaults | preset).get(key) == value for key, value in settings.items())
+        for name, preset in presets.items()
+    }
+    return [name for name, count in counts.items() if count == max(counts.values())]
+
+
 def sources(texts: Sequence[str], val: Sequence[str], out: Path) -> Sources:
     began = f"{out} began with the last tenth of its text for validation, and keeps that"
     require(not val, f"{began}: drop --val, or use another --out")

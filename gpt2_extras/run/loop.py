@@ -6,8 +6,9 @@ In a pod every host runs this, and they do everything in step.
 from __future__ import annotations
 
 import math
+import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -24,7 +25,7 @@ from .. import Lesson
 from ..system import chips, debugger, hosts
 from ..system.console import say
 from ..text.corpus import Corpus
-from . import report, validation
+from . import report, rows, validation
 from .settings import Plan
 from .start import Start
 from .writer import Entry, Writer
@@ -42,6 +43,7 @@ class Outcome:
     state: TrainState  # the last, which is saved
     history: list[Entry]  # the whole log
     val_losses: dict[int, float]  # by step
+    is_whole: bool  # the last step was reached and validated
 
 
 @dataclass
@@ -79,21 +81,37 @@ class _Monitor:
     history: list[Entry]
     first: int  # this process's first step
     val_losses: dict[int, float] = field(default_factory=dict)  # by step; a fine-tune's from 0
+    asked_to_stop: Callable[[int], bool] = lambda step: False
+    stopping: bool = False
 
-    def validate(self, variables: Any, step: int) -> float:
-        value = validation.mean_loss(self.lesson, self.plan.config, variables, self.val, self.mesh)
+    def _shall_stop(self, step: int) -> bool:
+        self.stopping = self.stopping or self.asked_to_stop(step)
+        return self.stopping
+
+    def validate(self, variables: Any, step: int) -> Entry:
+        """Numbers for the log, or none if we are asked to stop: the save then comes first."""
+
+        def between() -> None:
+            if self._shall_stop(step):
+                raise InterruptedError
+
+        model = self.lesson, self.plan.config, variables
+        try:
+            value = validation.mean_loss(*model, self.val, self.mesh, between)
+        except InterruptedError:
+            return {}
         require(math.isfinite(value), f"val_loss is not finite at step {step}: lower --lr")
         self.val_losses[step] = value
-        return value
+        return {"val_loss": value, "val_tokens": len(self.val)}
 
-    def after(self, step: int, state: TrainState, metrics: Metrics, stopping: bool) -> None:
+    def after(self, step: int, state: TrainState, metrics: Metrics) -> None:
         self.meter.unread.append(metrics)
         options, last = self.plan.options, step == self.plan.recipe.steps
 
         def due(every: int) -> bool:
             return last or (every > 0 and step % every == 0)
 
-        validate, save = due(options.eval_every), due(options.save_every) or stopping
+        validate, save = due(options.eval_every), self._shall_stop(step) or due(options.save_every)
         log = due(options.log_every) or validate or save
         # Hosts must all decide alike, so only one that is alone may go by its clock.
         silent = hosts.host_count() == 1 and time.monotonic() > self.meter.since + _LONGEST_SILENCE
@@ -101,15 +119,15 @@ class _Monitor:
             return
         entry = self.meter.read(step)
         if validate:
-            entry |= {"val_loss": self.validate(state.variables, step), "val_tokens": len(self.val)}
+            entry |= self.validate(state.variables, step)
         report.say_step(entry, self.plan, self.mesh, step == self.first)
         if log:
-            self._log(entry)
-        if save:
-            self._save(state, wait=last or stopping)
+            self.log(entry)
+        if save or self.stopping:
+            self._save(state, wait=last or self.stopping)
         self.meter.restart()
 
-    def _log(self, entry: Entry) -> None:
+    def log(self, entry: Entry) -> None:
         self.history.append(entry)
         with hosts.together():
             if self.writer:
@@ -143,11 +161,10 @@ def _follow(updates: Iterator[Update], monitor: _Monitor) -> TrainState:
     """Take the loop's updates up to the last, or until we are asked to stop."""
     if hosts.host_count() == 1:  # there is nothing to save yet, so a signal may end the compiling
         updates = chain([next(updates)], updates)
-    with hosts.stop_requests() as asked_to_stop:
+    with hosts.stop_requests() as monitor.asked_to_stop:
         for step, (state, metrics) in enumerate(updates, monitor.first):
-            stopping = asked_to_stop(step)
-            monitor.after(step, state, metrics, stopping)
-            if stopping:
+            monitor.after(step, state, metrics)
+            if monitor.stopping:
                 break
     return state
 
@@ -156,12 +173,21 @@ def _updates(lesson: Lesson, start: Start) -> Iterator[Update]:
     """The lesson's loop. It makes the plain call for a new model, and we do for any other."""
     plan, state = start.plan, start.take_state()
     config, recipe, tokens = plan.config, plan.recipe, start.split.train
+    own = None
+    if plan.fitting.each_once:
+        own = rows.each_window_once(lesson, config, tokens, recipe.seed)
     if state is not None:
-        starts_b = lesson.batch_starts(start.step, len(tokens), config, recipe)
-        lesson.plain_call(config, state.variables, lesson.windows(config, tokens, starts_b))
-    updates = lesson.train(config, recipe, tokens, start.mesh, state)
-    if plan.options.profile:
-        return _profiled(updates, plan.options.profile, recipe.steps - start.step)
+        if own:
+            batch = own(start.step * recipe.batch_size + np.arange(recipe.batch_size))
+        else:
+            starts_b = lesson.batch_starts(start.step, len(tokens), config, recipe)
+            batch = lesson.windows(config, tokens, starts_b)
+        lesson.plain_call(config, state.variables, batch)
+    updates = lesson.train(config, recipe, own or tokens, start.mesh, state)
+    if folder := plan.options.profile:
+        if hosts.host_count() > 1:  # they may share a disk
+            folder = os.path.join(folder, f"host-{hosts.host_index()}")
+        return _profiled(updates, folder, recipe.steps - start.step)
     return updates
 
 
@@ -169,10 +195,22 @@ def _train(lesson: Lesson, start: Start, monitor: _Monitor) -> TrainState:
     if start.plan.options.init and start.step == 0:
         assert start.state is not None
         before = monitor.validate(tpu_utils.replicate(start.state.variables, start.mesh), 0)
-        say(f"before fine-tuning: val_loss {before:.4f}")
+        say(f"before fine-tuning: val_loss {before['val_loss']:.4f}")
     say("compiling a first, plain call of the model, and the training step")
     monitor.meter.restart()
     return _follow(_updates(lesson, start), monitor)
+
+
+def _finished(start: Start, monitor: _Monitor) -> TrainState:
+    """A run with no step left may have been stopped in its last validation."""
+    assert start.state is not None
+    unscored = [e for e in monitor.history[-1:] if e["step"] == start.step and "val_loss" not in e]
+    if entry := next(chain(*hosts.from_all_hosts(unscored)), None):
+        variables = tpu_utils.replicate(start.state.variables, start.mesh)
+        entry |= monitor.validate(variables, start.step)
+        say(f"step {start.step:>5}  val_loss {entry['val_loss']:.4f}")
+        monitor.log(entry)
+    return start.state
 
 
 def run(lesson: Lesson, start: Start) -> Outcome:
@@ -189,8 +227,8 @@ def run(lesson: Lesson, start: Start) -> Outcome:
         else:
             hasty_call = chips.hasty_compiler()(lesson.plain_call)
             stack.enter_context(debugger.swapped(lesson, plain_call=hasty_call))
-        state = start.state if start.is_finished else _train(lesson, start, monitor)
-    assert state is not None
+        state = _finished(start, monitor) if start.is_finished else _train(lesson, start, monitor)
     alike = [e for e in history if e.get("val_tokens", len(start.scored)) == len(start.scored)]
     logged = {entry["step"]: entry["val_loss"] for entry in alike if "val_loss" in entry}
-    return Outcome(state, history, logged | monitor.val_losses)
+    is_whole = start.is_finished or plan.recipe.steps in monitor.val_losses
+    return Outcome(state, history, logged | monitor.val_losses, is_whole)

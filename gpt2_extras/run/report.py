@@ -36,11 +36,11 @@ def say_model(plan: Plan, mesh: Mesh, shapes: dict[str, tuple[int, ...]]) -> Non
     say(f"  {f'total, with {plan.config.n_layer} blocks like h.0':<38}{total:>12,}")
 
 
-def say_text(plan: Plan, split: Split, scored: Corpus) -> None:
+def say_text(plan: Plan, split: Split, scored: Corpus, is_resumed: bool) -> None:
     """`scored` is the part of the validation text that --eval-tokens leaves."""
     sources = plan.sources
     tokens = f"the ids of {plan.vocabulary}" if plan.vocabulary else "bytes"
-    if plan.vocabulary and not (plan.options.init or plan.options.tokenizer):
+    if plan.vocabulary and not (plan.options.init or plan.options.tokenizer or is_resumed):
         tokens += f", because of {listed(sources.token_files())}"
     say(f"tokens: {tokens}")
     if sources.val:

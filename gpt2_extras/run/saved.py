@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import platform
-import shlex
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,24 +22,14 @@ from .. import Lesson
 from ..model import config_file, format_1, model_folder
 from ..model.hub import TOKENIZER_FILES, WEIGHTS
 from ..model.safetensors import read_notes, read_tensors
-from ..model.vocabulary import read_tokenizer
 from ..system.console import alert
-from ..system.files import read_json, reading, require_same
-from ..text.tokenizer import Tokenizer
+from ..system.files import reading, require_same
+from .beginning import Beginning, command_line, read_beginning
 
 if TYPE_CHECKING:
     from jax_transformer import Config, TrainState
 
 VERSION = 3
-COMMAND = "command.json"
-
-
-@dataclass(frozen=True)
-class Beginning:
-    """The command that began a run."""
-
-    command: str  # without --out
-    flags: dict[str, Any]  # those that a resume keeps
 
 
 @dataclass(frozen=True)
@@ -51,6 +40,7 @@ class Saved:
     identity: dict[str, Any]  # must not change on resume,
     settings: dict[str, Any]  # and may
     format_1_split: bool  # it began in format 1, which joined all files and cut off a tenth
+    each_once: bool  # its batches are whole windows, each read once a pass
     beginning: Beginning | None  # format 1 kept none
 
     @staticmethod
@@ -59,22 +49,18 @@ class Saved:
         beginning = values["beginning"] and Beginning(**values["beginning"])
         return replace(Saved(**values), beginning=beginning)
 
-    def how_to_resume(self, folder: Path) -> str:
+    def how_to_resume(self, lesson: Lesson, folder: Path) -> str:
         if self.beginning is None:
-            return f"to resume {folder}, give the text and any --init or --tokenizer it began with"
-        return f"the run began as: {self.beginning.command} --out {shlex.quote(str(folder))}"
+            return f"to resume {folder}, give the text that it began with"
+        flags = self.beginning.flags | {"out": folder}
+        return f"the run began as: {command_line(lesson, self.beginning.texts, flags)}"
 
 
-def _read_beginning(folder: Path) -> Beginning | None:
-    """The weights are good without it, so damage here is no reason to stop."""
-    with suppress(ValueError, LookupError, TypeError):
-        saved = read_json(folder / COMMAND)
-        return Beginning(str(saved["command"]), dict(saved["flags"]))
-    return None
+def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
+    """The last save's header, or None if the folder is free to use.
 
-
-def read_saved(folder: Path) -> Saved | None:
-    """The last save's header, or None if there is no save and the folder is free to use."""
+    `options` is the dataclass of the flags that are not the lesson's.
+    """
     refusal, weights = f"cannot resume {folder}, so use another --out", folder / WEIGHTS
     if not weights.exists():
         patterns = "config.json", "optimizer-*.safetensors", *TOKENIZER_FILES
@@ -82,22 +68,27 @@ def read_saved(folder: Path) -> Saved | None:
         first_save_was_cut = Path(f"{weights}.tmp").exists()
         require(not taken or first_save_was_cut, f"{refusal}: it lacks {WEIGHTS}")
         return None
-    notes = read_notes(weights)
+    notes, kinds = read_notes(weights), [lesson.Config, lesson.Recipe]
     require("run" in notes, f"{refusal}: it holds a model that was not trained here")
     with reading(weights):
         run = json.loads(notes["run"])
         require(run["version"] <= VERSION, f"{refusal}: a later release wrote it")
-        format_1_split = format_1.began_so(run)
         identity, settings = dict(run["identity"]), dict(run["settings"])
-        return Saved(int(run["step"]), identity, settings, format_1_split, _read_beginning(folder))
+        config_file.require_fields(settings, kinds, folder)
+        sound = config_file.well_typed(kinds, settings)
+        if odd := {*settings, *config_file.SHAPE, "steps", "warmup"} - set(sound):
+            raise ValueError(f"its setting {min(odd)} is not valid")
+        how = format_1.began_so(run), bool(run.get("each_once"))
+        beginning = read_beginning(folder, [options, *kinds])
+        return Saved(int(run["step"]), identity, settings, *how, beginning)
 
 
 def where_to_resume(folder: Path) -> str:
     """For a host that has lost another."""
-    with suppress(ValueError, OSError):
-        if saved := read_saved(folder):
-            save = f"the save of step {saved.step} in {folder} on {platform.node()}"
-            return f"run the command on every host with --out {folder}, to resume from {save}"
+    with suppress(ValueError, LookupError, TypeError):
+        step = int(json.loads(read_notes(folder / WEIGHTS)["run"])["step"])
+        save = f"the save of step {step} in {folder} on {platform.node()}"
+        return f"run the command on every host with --out {folder}, to resume from {save}"
     return "run the command on every host; training resumes from the last save in its --out"
 
 
@@ -112,12 +103,9 @@ def optimizer_arrays(state: TrainState) -> dict[str, Any]:
     return {name: A for name, A in named if name}
 
 
-def read_state(
-    lesson: Lesson, folder: Path, saved: Saved, config: Config
-) -> tuple[TrainState, Tokenizer]:
-    """The saved state, on the host and shaped as the lesson's own, and the folder's tokenizer."""
+def read_state(lesson: Lesson, folder: Path, saved: Saved, config: Config) -> TrainState:
+    """The saved state, on the host and shaped as the lesson's own."""
     trained = model_folder.read_config(lesson, folder, folder)
-    tokenizer = read_tokenizer(folder, folder)
     refusal = f"cannot resume {folder} with this file's"
     variables = read_tensors(folder / WEIGHTS)
     shapes = jax.tree.map(np.shape, variables)
@@ -135,9 +123,4 @@ def read_state(
         name = _optimizer_name(path)
         return found[name].astype(jax.typeof(A).dtype, copy=False) if name else A
 
-    return jax.tree.map_with_path(restore, fresh), tokenizer
-
-
-def require_resumable(lesson: Lesson, folder: Path, saved: Saved, identity: dict[str, Any]) -> None:
-    config_file.require_fields(saved.settings, [lesson.Config, lesson.Recipe], folder)
-    require_same(f"this command is not that of the run in {folder}", identity, saved.identity)
+    return jax.tree.map_with_path(restore, fresh)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -19,16 +18,17 @@ from ..system.debugger import wants_nans
 from ..system.files import require_same
 from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
+from .beginning import Beginning, beginning_here, spelling
 from .fitting import require_within_limits
 from .presets import PRESETS, edited_defaults
-from .saved import Beginning, Saved
+from .saved import Saved
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Recipe
 
 Flags = dict[str, Any]  # only those that were given
 _FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
-_FOR_THIS_TIME = "out", "debug", "profile", "remat", "shard_adam"  # nor the first command's
+_FOR_THIS_TIME = "remat", "shard_adam"  # nor the first command's
 Encoding = Annotated[str, "of text files, if not UTF-8"]
 Debug = Annotated[bool, "let pdb see real numbers, at every step"]
 
@@ -61,6 +61,7 @@ class Fitting:
     fixed: frozenset[str] = frozenset()  # the names of those that must stay as they are
     passes: int = sys.maxsize  # over the text, at most: a short one would be learnt by heart
     micro_tokens: int = 0  # in an accelerator's micro-batch, at most; 0 is no limit
+    each_once: bool = False  # read whole windows, each once a pass, and not `batch_starts`
 
 
 @dataclass(frozen=True)
@@ -86,10 +87,6 @@ class Plan:
         return self.options.debug or wants_nans()
 
 
-def spelling(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def fill(kind: Any, values: dict[str, Any]) -> Any:
     """The dataclass `kind`, with those of `values` that are its fields. Errors name flags."""
     own = {field.name: values[field.name] for field in fields(kind) if field.name in values}
@@ -102,21 +99,22 @@ def fill(kind: Any, values: dict[str, Any]) -> Any:
 
 
 def _preset_name(flags: Flags) -> str:
-    name = flags.get("preset", "finetune" if flags.get("init") else "small")
-    require(name in PRESETS, f"--preset must be one of {', '.join(PRESETS)}")
-    require(name != "finetune" or flags.get("init"), "--preset finetune needs --init MODEL")
-    return name
+    return flags.get("preset", "finetune" if flags.get("init") else "small")
 
 
-def _inherited(flags: Flags, saved: Saved | None) -> tuple[Flags, dict[str, Any]]:
+def _inherited(lesson: Lesson, flags: Flags, saved: Saved | None) -> tuple[Flags, dict[str, Any]]:
     """What a resumed run keeps unless it is told otherwise: flags, and settings.
 
     The settings take the preset's place, so a preset that has changed since does not matter.
     """
     if saved is None:
         return {}, {}
-    first = saved.beginning.flags if saved.beginning else {}
-    if saved.beginning and flags.get("preset") not in (None, _preset_name(first)):
+    if saved.beginning:
+        first = {k: v for k, v in saved.beginning.flags.items() if k not in _FOR_THIS_TIME}
+        presets = [_preset_name(first)]
+    else:
+        first, presets = {}, format_1.likeliest_presets(lesson, saved.settings, PRESETS)
+    if flags.get("preset") not in (None, *presets):
         return {}, {}  # another preset is another recipe
     settings = {k: v for k, v in saved.settings.items() if k not in _FOR_THIS_MACHINE}
     was_cut = "warmup" not in first and settings["warmup"] == settings["steps"] // 4
@@ -129,15 +127,18 @@ def _resolve(
     lesson: Lesson, flags: Flags, saved: Saved | None
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Each value, and where it came from. A later source beats an earlier one."""
-    first_flags, settings = _inherited(flags, saved)
+    first_flags, settings = _inherited(lesson, flags, saved)
     flags = first_flags | flags
     name = _preset_name(flags)
+    require(name in PRESETS, f"--preset must be one of {', '.join(PRESETS)}")
+    has_model = flags.get("init") or saved
+    require(name != "finetune" or has_model, "--preset finetune needs --init MODEL")
     preset = f"--preset {name}", PRESETS[name] | {"preset": name}
     edits = "an edit", edited_defaults(lesson)
     sources = [edits, preset] if "preset" in flags else [preset, edits]
     sources += [("the saved run", settings), ("a flag", flags)]
     values = {name: value for _, source in sources for name, value in source.items()}
-    if values.get("init"):
+    if values.get("init") and not saved:
         require("tokenizer" not in flags, "--init has its own tokenizer: drop --tokenizer")
     return values, {name: origin for origin, source in sources for name in source}
 
@@ -162,21 +163,6 @@ def _shape_of_init(
     return shape | {name: values[name] for name in shape if name in values and name not in fixed}
 
 
-def _beginning(lesson: Lesson, texts: Sequence[str], flags: Flags) -> Beginning:
-    """The command, to be kept in its run's folder. That may move, so --out is left off."""
-    file = lesson.file
-    is_installed = (file.parent / "jax_transformer_data").exists()
-    words = ["python", *(["-m", file.stem] if is_installed else [file.name]), *texts]
-    for name, value in flags.items():
-        if isinstance(value, bool):
-            words.append(spelling(name if value else f"no_{name}"))
-        elif name != "out":
-            for one in value if isinstance(value, list) else [value]:
-                words += [spelling(name), str(one)]
-    lasting = {name: value for name, value in flags.items() if name not in _FOR_THIS_TIME}
-    return Beginning(shlex.join(words), lasting)
-
-
 def _tokenizer(options: Options, sources: Sources) -> tuple[Tokenizer, str]:
     """The tokenizer, and the model that it is from."""
     if name := options.init or options.tokenizer:
@@ -191,30 +177,45 @@ def _tokenizer(options: Options, sources: Sources) -> tuple[Tokenizer, str]:
 
 
 def make_plan(
-    lesson: Lesson, flags: Flags, texts: Sequence[str] = (), saved: Saved | None = None
+    lesson: Lesson,
+    flags: Flags,
+    texts: Sequence[str] = (),
+    resumed: tuple[Saved, Tokenizer] | None = None,
 ) -> Plan:
-    """The plan of a training command, before it is fitted to the devices and the text."""
+    """The plan of a training command, before it is fitted to the devices and the text.
+
+    A run that is `resumed` has its shape and tokenizer from its folder, and needs no other model.
+    """
+    saved = resumed[0] if resumed else None
     values, origins = _resolve(lesson, flags, saved)
     options, recipe = fill(Options, values), fill(lesson.Recipe, values)
-    fitting = fill(Fitting, values | {"fixed": _fixed(origins)})
-    require_outside(Path(options.out), [*texts, *options.val])
+    out, origins["n_vocab"] = Path(options.out), "the tokenizer"
+    require_outside(out, [*texts, *options.val])
     if saved and saved.format_1_split:
-        sources = format_1.sources(texts, options.val, Path(options.out))
+        sources = format_1.sources(texts, options.val, out)
     else:
         sources = choose_sources(texts, options.val)
 
-    origins["n_vocab"] = "the tokenizer"
-    if options.init:
-        may_shorten = origins.get("n_ctx") in ("a flag", "an edit", "the saved run")
+    if saved:
+        shape = config_file.SHAPE if options.init else ["n_vocab"]  # no preset changes these
+        values |= {name: saved.settings[name] for name in shape if name not in flags}
+        values["each_once"] = saved.each_once
+    elif options.init:
+        may_shorten = origins.get("n_ctx") in ("a flag", "an edit")
         values |= _shape_of_init(lesson, options.init, values, flags, may_shorten)
         origins |= {name: "--init" for name in config_file.SHAPE if name not in flags}
     config = fill(lesson.Config, values)
     require_within_limits(config, recipe)
-    tokenizer, vocabulary = _tokenizer(options, sources)
-    if options.init:
-        model_folder.fit_tokenizer(tokenizer, config, options.init)
+
+    if resumed:
+        tokenizer, vocabulary = resumed[1], options.out if resumed[1].ranks else ""
+    else:
+        tokenizer, vocabulary = _tokenizer(options, sources)
+    if saved or options.init:
+        model_folder.fit_tokenizer(tokenizer, config, vocabulary or options.out)
     else:
         config = replace(config, n_vocab=tokenizer.n_vocab)
+    fitting = fill(Fitting, values | {"fixed": _fixed(origins)})
     edits = {name: (default, origins[name]) for name, default in edited_defaults(lesson).items()}
-    began = _beginning(lesson, texts, flags)
+    began = beginning_here(list(texts), flags, out)
     return Plan(config, recipe, options, fitting, sources, tokenizer, vocabulary, edits, began)

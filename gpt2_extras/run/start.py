@@ -6,7 +6,7 @@ import json
 import math
 import platform
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,17 +20,20 @@ from tpu_utils import require
 
 from .. import Lesson
 from ..model import config_file, likeness, model_folder
+from ..model.hub import WEIGHTS
+from ..model.vocabulary import read_tokenizer
 from ..system import chips, hosts
-from ..system.console import alert, say
+from ..system.console import alert, say, warn
 from ..system.debugger import unwatched
 from ..system.files import require_same
+from ..text import overlap
 from ..text.corpus import Corpus
 from ..text.split import Split, read_split
 from ..text.tokenizer import Tokenizer
 from . import report
 from .fitting import fit, require_host_memory
-from .saved import Saved, read_saved, read_state, require_resumable
-from .settings import Plan
+from .saved import Saved, read_saved, read_state
+from .settings import Options, Plan
 from .writer import Writer
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class Start:
     mesh: Mesh
     split: Split
     scored: Corpus  # as much of the validation text as --eval-tokens allows
+    leak: str  # a warning, if much of that is in the training text too
     step: int
     state: TrainState | None  # on the host; a new model has none yet
     writer: Writer | None  # on the one host that writes
@@ -59,16 +63,25 @@ class Start:
         return state
 
 
-def find_save(out: str) -> tuple[Saved | None, int]:
-    """The save in the folder `out` of any host, and that host. It stays the one that writes."""
+def find_holder(out: Path) -> int:
+    """The host that is to write the folder `out`: one that has a save there, or else host 0."""
+    has_save = hosts.from_all_hosts((out / WEIGHTS).exists())
+    return has_save.index(True) if any(has_save) else 0
+
+
+def find_save(lesson: Lesson, out: Path, holder: int) -> tuple[Saved, Tokenizer] | None:
+    """On every host, the holder's save and its tokenizer. Call it with the folder locked."""
     with hosts.together():
-        mine = read_saved(Path(out))
+        mine = read_saved(lesson, out, Options)
+        tokenizer = read_tokenizer(out, out) if mine and hosts.host_index() == holder else None
     saves = hosts.from_all_hosts(mine and asdict(mine))
     steps = [save and save["step"] for save in saves]
     problem = f"the hosts hold saves of different steps, {steps}: keep only one"
     require(len(set(steps) - {None}) <= 1, problem)
-    holder = next((host for host, save in enumerate(saves) if save), 0)
-    return Saved.from_dict(saves[holder]) if saves[holder] else None, holder
+    if saves[holder] is None:
+        return None
+    arguments = hosts.from_all_hosts(tokenizer and tokenizer.arguments())[holder]
+    return Saved.from_dict(saves[holder]), tokenizer or Tokenizer(*arguments)
 
 
 def require_agreement(facts: dict[str, Any]) -> None:
@@ -104,18 +117,15 @@ def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
     return lesson.init_state(variables)
 
 
-def _saved_state(
-    lesson: Lesson, plan: Plan, saved: Saved, holder: int
-) -> tuple[TrainState, Tokenizer]:
-    """The holder's state on every host, and there the folder's tokenizer, with any edits."""
+def _saved_state(lesson: Lesson, plan: Plan, saved: Saved, holder: int) -> TrainState:
+    """The holder's state, on every host."""
     with hosts.together(), unwatched():
         if hosts.host_index() == holder:
-            state, tokenizer = read_state(lesson, plan.out, saved, plan.config)
+            state = read_state(lesson, plan.out, saved, plan.config)
         else:
             shapes = lesson.variable_shapes(plan.config)
-            zeros = {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
-            state, tokenizer = lesson.init_state(zeros), plan.tokenizer
-    return hosts.broadcast(state, holder), tokenizer
+            state = lesson.init_state({p: np.zeros(s, np.float32) for p, s in shapes.items()})
+    return hosts.broadcast(state, holder)
 
 
 def _describe(plan: Plan, split: Split, saved: Saved | None) -> Saved:
@@ -125,26 +135,28 @@ def _describe(plan: Plan, split: Split, saved: Saved | None) -> Saved:
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
     if saved is None:
-        return Saved(0, identity, settings, False, plan.beginning)
+        return Saved(0, identity, settings, False, plan.fitting.each_once, plan.beginning)
     beginning = saved.beginning or plan.beginning
-    return Saved(saved.step, identity, settings, saved.format_1_split, beginning)
+    return replace(saved, identity=identity, settings=settings, beginning=beginning)
 
 
-def _say_schedule(wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> None:
+def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> None:
     if saved:
         if saved.beginning:
-            say(f"the folder has a save; {saved.how_to_resume(plan.out)}")
-        if plan.options.init:
-            say("the weights come from the save, and not from --init")
+            say(f"the folder has a save; {saved.how_to_resume(lesson, plan.out)}")
+        if plan.options.init or plan.options.tokenizer:
+            say("the weights and the tokenizer come from the save, and not from another model")
         report.say_changes(saved.settings, run.settings)
     verb = f"resuming at step {run.step} of" if saved else "training for"
     cut = f" (not {wish.recipe.steps}: the text is short)"
     size = f"{plan.recipe.steps} steps of {plan.recipe.batch_size} x {plan.config.n_ctx}"
     say(f"{verb} {size}{cut if plan.recipe.steps < wish.recipe.steps else ''}")
+    if plan.fitting.each_once:
+        say("batches are whole windows, each read once a pass, in place of batch_starts")
 
 
 def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Start:
-    """`wish` is the plan before it is fitted. `saved` and `holder` are from `find_save`."""
+    """`wish` is the plan before it is fitted. The caller holds the folder's lock."""
     options, state, tokenizer = wish.options, None, wish.tokenizer
     with hosts.together():
         require_host_memory(wish.config)
@@ -153,11 +165,14 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
             state = _state_of_init(lesson, wish)
         split = read_split(wish.sources, tokenizer, options.encoding, wish.config.n_ctx)
         plan = fit(wish, mesh, tpu_utils.fast_dtype(), len(split.train))
+        if plan.fitting.each_once and not lesson.takes_rows:
+            warn(f"{lesson.file.name} is too old to read each window once: it uses batch_starts")
+            plan = replace(plan, fitting=replace(plan.fitting, each_once=False))
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
     run = _describe(plan, split, saved)
     if saved:
-        require_resumable(lesson, plan.out, saved, run.identity)
-        state, tokenizer = _saved_state(lesson, plan, saved, holder)
+        require_same(f"this is not the run in {plan.out}", run.identity, saved.identity)
+        state = _saved_state(lesson, plan, saved, holder)
     elif state:
         state = state._replace(variables=hosts.broadcast(state.variables, holder))
 
@@ -172,8 +187,11 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     if scopes:
         remedy = 'pass cx.scope("another") to the second'
         alert(f"two calls of dropout in the scope '{scopes[0]}' draw the same mask: {remedy}")
-    report.say_text(plan, split, scored)
+    report.say_text(plan, split, scored, bool(saved))
+    leak = overlap.warning(overlap.shared_part(split.train, scored))
+    if leak:
+        say(leak)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))
-    _say_schedule(wish, plan, run, saved)
-    return Start(plan, mesh, split, scored, run.step, state, writer)
+    _say_schedule(lesson, wish, plan, run, saved)
+    return Start(plan, mesh, split, scored, leak, run.step, state, writer)

@@ -20,9 +20,10 @@ from ..model import model_folder
 from ..model.likeness import likeness_of, source_of
 from ..model.safetensors import pack_tensors
 from ..system.console import warn
-from ..system.files import lock, reading, write_files
+from ..system.files import reading, write_files
 from ..text.tokenizer import Tokenizer
-from .saved import COMMAND, VERSION, Saved, optimizer_arrays
+from .beginning import COMMAND
+from .saved import VERSION, Saved, optimizer_arrays
 
 if TYPE_CHECKING:
     from jax_transformer import Config, TrainState
@@ -56,7 +57,7 @@ def _restart_log(folder: Path, step: int) -> list[Entry]:
         require(step or entries, f"{path} is another program's: use another --out")
         shutil.copyfile(path, copy := f"{path}.damaged-at-{step}")
         warn(f"left out the damaged lines of {path}; it is kept whole as {copy}")
-    history = [entry for entry in entries if entry["step"] <= step]
+    history = list({entry["step"]: entry for entry in entries if entry["step"] <= step}.values())
     write_files(folder, {_LOG: [_log_text(history)]})
     return history
 
@@ -75,10 +76,8 @@ class Writer:
     def __init__(
         self, lesson: Lesson, folder: Path, run: Saved, config: Config, tokenizer: Tokenizer
     ) -> None:
-        """Take the folder, to go on from `run.step`."""
+        """Go on from `run.step`. The caller holds the folder's lock."""
         self._folder, self._run, self._config, self._tokenizer = folder, run, config, tokenizer
-        write_files(folder, {})  # only to make the folder
-        self._lock = lock(folder / ".lock")
         self.history = _restart_log(folder, run.step)  # as it was before this process
         self._likeness, self._source = likeness_of(lesson, config), source_of(lesson)
         self._thread = ThreadPoolExecutor(1)
@@ -102,7 +101,6 @@ class Writer:
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._lock.close()
 
     def _append(self) -> None:
         if entries := [self._unlogged.popleft() for _ in range(len(self._unlogged))]:
@@ -113,6 +111,7 @@ class Writer:
         finite = all(np.isfinite(A).all() for A in jax.tree.leaves(state))
         require(finite, f"the weights are not finite at step {step}: lower --lr")
         header = {"version": VERSION, "step": step, "format_1_split": run.format_1_split}
+        header["each_once"] = run.each_once
         notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
         optimizer = f"optimizer-{step}.safetensors"
         files = {optimizer: pack_tensors(optimizer_arrays(state))}

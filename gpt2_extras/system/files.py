@@ -87,9 +87,8 @@ def write_files(folder: Path, files: dict[str, Pieces]) -> None:
             raise UserError(f"{problem}: close the program that has it open") from None
 
 
-def lock(path: Path) -> io.FileIO:
-    """Keep other processes out until the result is closed, where the file system has locks."""
-    file = io.FileIO(path, "a")
+def _lock(file: io.FileIO) -> bool:
+    """Gives False if another process has the lock. Some file systems have none."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -97,8 +96,23 @@ def lock(path: Path) -> io.FileIO:
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
         else:
             os.lockf(file.fileno(), os.F_TLOCK, 0)
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))  # it was not removed
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            file.close()
-            raise UserError(f"another run is writing to {path.parent}: end it first") from None
-    return file
+        return error.errno not in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other processes out. If nothing is put there, leave no trace."""
+    path = folder / ".lock"
+    made = [new for new in (path, *path.parents) if not os.path.lexists(new)]
+    write_files(folder, {})
+    with io.FileIO(path, "a") as file:
+        require(_lock(file), f"another run is writing to {folder}: end it, or use another --out")
+        before = set(folder.iterdir())
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                for new in made if set(folder.iterdir()) == before else []:
+                    new.rmdir() if new.is_dir() else new.unlink()

@@ -51,6 +51,11 @@ class Tokenizer:
         self.n_vocab = max(self._spelling) + 1  # lowered for a model that lacks some added tokens
         self._encode_word = lru_cache(2**16)(self._merge)  # most words are common ones
 
+    def arguments(self) -> tuple[Any, ...]:
+        """Those that make this tokenizer again, in a form that fits in JSON."""
+        end_text = next(text for text, i in self.added.items() if i == self.end)
+        return self.vocab, list(self.ranks), self.added, end_text, self.roles
+
     def _spell(self, text: str) -> str:
         return text.encode(errors="surrogateescape").decode("latin-1").translate(ALPHABET)
 
