@@ -1,6 +1,6 @@
 """Write a GPT-2 folder as one float32 file for llama.cpp, a peer in benchmark.py.
 
-    python checks/to_gguf.py FOLDER OUT.gguf
+python checks/to_gguf.py FOLDER OUT.gguf
 """
 
 import sys

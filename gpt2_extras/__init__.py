@@ -9,6 +9,8 @@ The folders are layers: commands, run, model, text, system. Each imports only fr
 from pathlib import Path
 from typing import Any
 
+from tpu_utils import require
+
 
 class Lesson:
     """A live view of jax_transformer.py or an edited copy, made from its globals().
@@ -36,6 +38,8 @@ class Lesson:
     plain_call: Any
     train: Any
     # Scoring and sampling
+    surprises: Any  # optional: see `takes_rows`
+    Shortcuts: Any
     score: Any
     rows_to_score: Any
     evaluate: Any
@@ -54,3 +58,7 @@ class Lesson:
     def takes_rows(self) -> bool:
         """Has it `surprises`, and does its `train` take a function? Version 1.1 had neither."""
         return hasattr(self, "surprises")
+
+    def require_rows(self, flag: str) -> None:
+        remedy = "make your edits in a copy of the new jax_transformer.py"
+        require(self.takes_rows, f"{self.file.name} is too old for {flag}: {remedy}")

@@ -69,7 +69,7 @@ def test_odd_flags_in_a_folder_are_ignored(trained, flags):
 
 def test_odd_settings_in_a_save_are_damage(trained):
     data = Path("run/model.safetensors").read_bytes()
-    write("run/model.safetensors", data.replace(rb'\"steps\": 6', rb'\"steps\":[]'))
+    write("run/model.safetensors", data.replace(rb"\"steps\": 6", rb"\"steps\":[]"))
     assert "steps is not valid" in refusal(TRAIN)
 
 

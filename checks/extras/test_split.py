@@ -134,7 +134,7 @@ def test_tables_train_as_plain_text_and_say_so(capsys):
     write("rows.jsonl", '{"text": "To be"}\n' * 50)
     assert "step     6" in run(f"rows.jsonl {FLAGS}")
     (line,) = capsys.readouterr().err.splitlines()
-    assert "rows.jsonl" in line and "plain text" in line
+    assert "rows.jsonl" in line and "plain text" in line and "--template" in line
 
 
 def test_a_val_loss_that_was_lower_earlier_is_pointed_out():

@@ -11,7 +11,7 @@ from tpu_utils import UserError, require
 from .. import Lesson
 from ..run import loop, report, start
 from ..run.beginning import command_line
-from ..run.settings import Flags, Plan, make_plan
+from ..run.settings import Flags, make_plan
 from ..system import debugger, hosts
 from ..system.console import say, say_sampled
 from ..system.files import locked
@@ -27,14 +27,17 @@ def _bundled_text(lesson: Lesson) -> str:
     return os.path.relpath(found[0]) if found[0].is_relative_to(Path.cwd()) else str(found[0])
 
 
-def _conclude(lesson: Lesson, plan: Plan, outcome: loop.Outcome) -> None:
+def _conclude(lesson: Lesson, began: start.Start, outcome: loop.Outcome) -> None:
+    plan = began.plan
     if len(outcome.history) > 1:
         report.say_curve(outcome.history)
     say(f"step {outcome.state.step} is saved in {plan.out}; here is a sample")
     model = plan.config, tpu_utils.to_host(outcome.state.variables), plan.tokenizer
-    with debugger.plain_training(lesson) if plan.is_debugged else nullcontext():
-        say_sampled(continue_text(lesson, model, "\n", Sampling()))
-    say("")
+    for seed, (prompt, answer) in enumerate(began.material.prompts(plan)):
+        how = Sampling(temperature=0) if answer else Sampling(seed=seed)
+        with debugger.plain_training(lesson) if plan.is_debugged else nullcontext():
+            say_sampled(continue_text(lesson, model, prompt, how))
+        say(f"    (the right answer is {answer.strip()!r})" if answer else "")
     report.say_if_overfitted(outcome.val_losses)
 
 
@@ -65,4 +68,4 @@ def main(lesson: Lesson, texts: list[str], flags: Flags) -> None:
         sys.exit(130)
     if starting_line.leak:
         say(starting_line.leak)
-    _conclude(lesson, starting_line.plan, outcome)
+    _conclude(lesson, starting_line, outcome)

@@ -1,1 +1,1 @@
-"""One training run: its settings, its start, the loop's caller, its report and its folder."""
+"""One training run: its settings, material and start, the loop's caller, its scores and folder."""

@@ -20,14 +20,22 @@ if TYPE_CHECKING:
 
 def _micro_rows(plan: Plan, platform: str) -> int:
     """The most rows that a micro-batch should have."""
-    config = plan.config
-    if platform == "cpu":  # it is fastest when their activations take no more than about 30 MB
-        return 200_000 // (config.n_ctx * config.n_embd * config.n_layer)
-    return (plan.fitting.micro_tokens or sys.maxsize) // config.n_ctx
+    if platform != "cpu":
+        return (plan.fitting.micro_tokens or sys.maxsize) // plan.width
+    tokens = 200_000 // (
+        plan.config.n_embd * plan.config.n_layer
+    )  # 30 MB of activations is fastest
+    if plan.options.template:  # but a large model is not worth reading for one short row
+        tokens = max(tokens, 1024)
+    return tokens // plan.width
 
 
-def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize) -> Plan:
-    """The plan for these devices, whose faster dtype is `dtype`, and `n_train` tokens of text."""
+def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize, width: int = 0) -> Plan:
+    """The plan for these devices, whose faster dtype is `dtype`.
+
+    One pass over the text has `n_train` tokens, in rows of `width` or else of the whole context.
+    """
+    plan = replace(plan, width=width or plan.config.n_ctx)
     config, recipe, fixed = plan.config, plan.recipe, plan.fitting.fixed
     if "dtype" not in fixed:
         config = replace(config, dtype=dtype)
@@ -40,7 +48,7 @@ def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize) -> Plan:
     recipe = replace(recipe, batch_size=size)
 
     if "steps" not in fixed:
-        enough = plan.fitting.passes * n_train // (size * config.n_ctx)
+        enough = plan.fitting.passes * n_train // (size * plan.width)
         recipe = replace(recipe, steps=min(recipe.steps, max(enough, 20)))
     if "warmup" not in fixed:
         recipe = replace(recipe, warmup=min(recipe.warmup, recipe.steps // 4))

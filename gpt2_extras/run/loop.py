@@ -24,8 +24,9 @@ from tpu_utils import require
 from .. import Lesson
 from ..system import chips, debugger, hosts
 from ..system.console import say
-from ..text.corpus import Corpus
-from . import report, rows, validation
+from . import report
+from .material import Material, batch_after
+from .scores import Scorer
 from .settings import Plan
 from .start import Start
 from .writer import Entry, Writer
@@ -75,7 +76,7 @@ class _Monitor:
     lesson: Lesson
     plan: Plan
     mesh: Mesh
-    val: Corpus
+    material: Material
     writer: Writer | None
     meter: _Meter
     history: list[Entry]
@@ -95,14 +96,14 @@ class _Monitor:
             if self._shall_stop(step):
                 raise InterruptedError
 
-        model = self.lesson, self.plan.config, variables
+        scorer = Scorer(self.lesson, self.plan.config, variables, self.mesh, between)
         try:
-            value = validation.mean_loss(*model, self.val, self.mesh, between)
+            entry = self.material.validate(scorer, self.plan)
         except InterruptedError:
             return {}
+        value = self.val_losses[step] = entry["val_loss"]
         require(math.isfinite(value), f"val_loss is not finite at step {step}: lower --lr")
-        self.val_losses[step] = value
-        return {"val_loss": value, "val_tokens": len(self.val)}
+        return entry | {"val_tokens": self.material.val_tokens}
 
     def after(self, step: int, state: TrainState, metrics: Metrics) -> None:
         self.meter.unread.append(metrics)
@@ -172,18 +173,10 @@ def _follow(updates: Iterator[Update], monitor: _Monitor) -> TrainState:
 def _updates(lesson: Lesson, start: Start) -> Iterator[Update]:
     """The lesson's loop. It makes the plain call for a new model, and we do for any other."""
     plan, state = start.plan, start.take_state()
-    config, recipe, tokens = plan.config, plan.recipe, start.split.train
-    own = None
-    if plan.fitting.each_once:
-        own = rows.each_window_once(lesson, config, tokens, recipe.seed)
+    config, recipe, source = plan.config, plan.recipe, start.material.to_train_on(lesson, plan)
     if state is not None:
-        if own:
-            batch = own(start.step * recipe.batch_size + np.arange(recipe.batch_size))
-        else:
-            starts_b = lesson.batch_starts(start.step, len(tokens), config, recipe)
-            batch = lesson.windows(config, tokens, starts_b)
-        lesson.plain_call(config, state.variables, batch)
-    updates = lesson.train(config, recipe, own or tokens, start.mesh, state)
+        lesson.plain_call(config, state.variables, batch_after(start.step, lesson, plan, source))
+    updates = lesson.train(config, recipe, source, start.mesh, state)
     if folder := plan.options.profile:
         if hosts.host_count() > 1:  # they may share a disk
             folder = os.path.join(folder, f"host-{hosts.host_index()}")
@@ -195,7 +188,7 @@ def _train(lesson: Lesson, start: Start, monitor: _Monitor) -> TrainState:
     if start.plan.options.init and start.step == 0:
         assert start.state is not None
         before = monitor.validate(tpu_utils.replicate(start.state.variables, start.mesh), 0)
-        say(f"before fine-tuning: val_loss {before['val_loss']:.4f}")
+        say(f"before fine-tuning: {report.validation(before)}")
     say("compiling a first, plain call of the model, and the training step")
     monitor.meter.restart()
     return _follow(_updates(lesson, start), monitor)
@@ -208,7 +201,7 @@ def _finished(start: Start, monitor: _Monitor) -> TrainState:
     if entry := next(chain(*hosts.from_all_hosts(unscored)), None):
         variables = tpu_utils.replicate(start.state.variables, start.mesh)
         entry |= monitor.validate(variables, start.step)
-        say(f"step {start.step:>5}  val_loss {entry['val_loss']:.4f}")
+        say(f"step {start.step:>5}  {report.validation(entry)}")
         monitor.log(entry)
     return start.state
 
@@ -216,9 +209,9 @@ def _finished(start: Start, monitor: _Monitor) -> TrainState:
 def run(lesson: Lesson, start: Start) -> Outcome:
     """Train from `start`, up to the last step or until we are asked to stop."""
     plan, mesh, writer = start.plan, start.mesh, start.writer
-    meter = _Meter(plan.recipe.batch_size * plan.config.n_ctx)
+    meter = _Meter(plan.recipe.batch_size * plan.width)
     history = list(writer.history) if writer else []
-    monitor = _Monitor(lesson, plan, mesh, start.scored, writer, meter, history, start.step + 1)
+    monitor = _Monitor(lesson, plan, mesh, start.material, writer, meter, history, start.step + 1)
     with ExitStack() as stack:
         if writer:
             stack.enter_context(closing(writer))
@@ -228,7 +221,8 @@ def run(lesson: Lesson, start: Start) -> Outcome:
             hasty_call = chips.hasty_compiler()(lesson.plain_call)
             stack.enter_context(debugger.swapped(lesson, plain_call=hasty_call))
         state = _finished(start, monitor) if start.is_finished else _train(lesson, start, monitor)
-    alike = [e for e in history if e.get("val_tokens", len(start.scored)) == len(start.scored)]
+    val_tokens = start.material.val_tokens
+    alike = [entry for entry in history if entry.get("val_tokens", val_tokens) == val_tokens]
     logged = {entry["step"]: entry["val_loss"] for entry in alike if "val_loss" in entry}
     is_whole = start.is_finished or plan.recipe.steps in monitor.val_losses
     return Outcome(state, history, logged | monitor.val_losses, is_whole)

@@ -21,6 +21,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "finetune": dict(batch_size=1, steps=30, passes=3, lr=1e-4, warmup=3, log_every=5,
                      eval_tokens=2**13),
 }  # fmt: skip
+# An example is much shorter than a window of text, so with --template these values differ.
+FOR_EXAMPLES = {"finetune": dict(batch_size=8, steps=2000, warmup=10, log_every=20)}
 
 # The defaults of Config and Recipe as they were released, by which we know a user's edit.
 _DEFAULTS = dict(n_vocab=257, n_ctx=64, n_embd=64, n_head=4, n_layer=2, dropout=0.0, init_std=0.02,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import zlib
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ..model import format_1
 from ..system import chips
 from ..system.console import drop_output, say
-from ..text.split import Split, listed
-from ..text.text_files import CHUNK
+from ..text.split import listed
 from .writer import Entry
 
 if TYPE_CHECKING:
-    from ..text.corpus import Corpus
     from .settings import Plan
 
 _CLEARLY = 0.02  # nats: more than val_loss wavers late in a run
@@ -36,27 +32,11 @@ def say_model(plan: Plan, mesh: Mesh, shapes: dict[str, tuple[int, ...]]) -> Non
     say(f"  {f'total, with {plan.config.n_layer} blocks like h.0':<38}{total:>12,}")
 
 
-def say_text(plan: Plan, split: Split, scored: Corpus, is_resumed: bool) -> None:
-    """`scored` is the part of the validation text that --eval-tokens leaves."""
-    sources = plan.sources
+def say_tokens(plan: Plan, is_resumed: bool) -> None:
     tokens = f"the ids of {plan.vocabulary}" if plan.vocabulary else "bytes"
     if plan.vocabulary and not (plan.options.init or plan.options.tokenizer or is_resumed):
-        tokens += f", because of {listed(sources.token_files())}"
+        tokens += f", because of {listed(plan.sources.token_files())}"
     say(f"tokens: {tokens}")
-    if sources.val:
-        say(f"training on {listed(sources.train)}\nvalidating on {listed(sources.val)}")
-    else:
-        say(f"training on {listed(sources.train)}, and validating on the last tenth")
-    if sources.left_out:
-        say(f"leaving out {listed(sources.left_out)}")
-    if warning := format_1.leak_warning(sources):
-        say(warning)
-    capped = " (capped by --eval-tokens)" if len(scored) < len(split.val) else ""
-    say(f"text: {len(split.train):,} tokens to train on, {len(scored):,} to validate on{capped}")
-    sample = scored.read(0, CHUNK)
-    nats = math.log(256) * len(zlib.compress(plan.tokenizer.to_bytes(sample), 9))
-    guess, packed = math.log(plan.config.n_vocab), nats / len(sample)
-    say(f"losses to beat: {guess:.2f} by guessing, {packed:.2f} by the compressor zlib")
 
 
 def say_edits(plan: Plan, file: str) -> None:
@@ -77,16 +57,21 @@ def say_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
             say(f"{name} was {value}, and is now {now[name]}")
 
 
+def validation(entry: Entry) -> str:
+    right = f"  {entry['val_right']:.2%} of answers wholly right" if "val_right" in entry else ""
+    return f"val_loss {entry['val_loss']:.4f}{right}"
+
+
 def say_step(entry: Entry, plan: Plan, mesh: Mesh, is_first: bool) -> None:
     step, speed = entry["step"], entry["tokens_per_second"]
     line = f"step {step:>5}  loss {entry['loss']:.4f}"
     if not is_first:  # that one's time is mostly compiling, and would mislead
-        tokens_left = (plan.recipe.steps - step) * plan.recipe.batch_size * plan.config.n_ctx
+        tokens_left = (plan.recipe.steps - step) * plan.recipe.batch_size * plan.width
         line += f"  {speed:>9,.0f} tokens/s  {timedelta(seconds=round(tokens_left / speed))} left"
         if peak := mesh.size * chips.PEAK_FLOPS.get(mesh.devices[0].device_kind, 0):
             line += f"  {speed * chips.flops_per_token(plan.config) / peak:.0%} of peak"
     if "val_loss" in entry:
-        line += f"  val_loss {entry['val_loss']:.4f}"
+        line += f"  {validation(entry)}"
     try:
         say(line)
     except OSError:  # Ctrl-C has ended a `| tee`, or ssh has dropped, and we have yet to save

@@ -16,11 +16,12 @@ from ..model import config_file, format_1, hub, model_folder
 from ..model.vocabulary import load_tokenizer
 from ..system.debugger import wants_nans
 from ..system.files import require_same
+from ..text.examples import Template
 from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
 from .beginning import Beginning, beginning_here, spelling
 from .fitting import require_within_limits
-from .presets import PRESETS, edited_defaults
+from .presets import FOR_EXAMPLES, PRESETS, edited_defaults
 from .saved import Saved
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ Flags = dict[str, Any]  # only those that were given
 _FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
 _FOR_THIS_TIME = "remat", "shard_adam"  # nor the first command's
 Encoding = Annotated[str, "of text files, if not UTF-8"]
+TemplateFlag = Annotated[str, r'make an example of each record, as in "Q: {q}\nA: {a}"']
 Debug = Annotated[bool, "let pdb see real numbers, at every step"]
 
 
@@ -41,6 +43,7 @@ class Options:
     init: Annotated[str, "MODEL to fine-tune"] = ""
     tokenizer: Annotated[str, "MODEL whose vocabulary to train with, instead of bytes"] = ""
     val: Annotated[tuple, "TEXT to validate on, instead of the last tenth; repeatable"] = ()
+    template: TemplateFlag = ""
     encoding: Encoding = "utf-8"
     out: Annotated[str, "folder to save to and resume from; default: a new one in runs/"] = ""
     log_every: Annotated[int, "steps between lines of the log; 0 is only the last"] = 100
@@ -52,6 +55,8 @@ class Options:
 
     def __post_init__(self) -> None:
         require("://" not in self.out + self.profile, "a folder cannot be a URL: mount the bucket")
+        if self.template:
+            Template(self.template)  # if it is wrong, say so before a model is fetched
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,7 @@ class Plan:
     vocabulary: str  # the model that the tokenizer is from; none for bytes
     edits: dict[str, tuple[Any, str]]  # each edited default, and what may have overridden it
     beginning: Beginning  # this command, to be kept if it begins the run
+    width: int = 0  # tokens in a row, which `fit` sets: examples may need less than the context
 
     @property
     def out(self) -> Path:
@@ -133,7 +139,8 @@ def _resolve(
     require(name in PRESETS, f"--preset must be one of {', '.join(PRESETS)}")
     has_model = flags.get("init") or saved
     require(name != "finetune" or has_model, "--preset finetune needs --init MODEL")
-    preset = f"--preset {name}", PRESETS[name] | {"preset": name}
+    changes = FOR_EXAMPLES.get(name, {}) if flags.get("template") else {}
+    preset = f"--preset {name}", PRESETS[name] | changes | {"preset": name}
     edits = "an edit", edited_defaults(lesson)
     sources = [edits, preset] if "preset" in flags else [preset, edits]
     sources += [("the saved run", settings), ("a flag", flags)]

@@ -26,12 +26,10 @@ from ..system import chips, hosts
 from ..system.console import alert, say, warn
 from ..system.debugger import unwatched
 from ..system.files import require_same
-from ..text import overlap
-from ..text.corpus import Corpus
-from ..text.split import Split, read_split
 from ..text.tokenizer import Tokenizer
 from . import report
 from .fitting import fit, require_host_memory
+from .material import Material, read_material
 from .saved import Saved, read_saved, read_state
 from .settings import Options, Plan
 from .writer import Writer
@@ -46,9 +44,8 @@ class Start:
 
     plan: Plan  # fitted to the devices and the text
     mesh: Mesh
-    split: Split
-    scored: Corpus  # as much of the validation text as --eval-tokens allows
-    leak: str  # a warning, if much of that is in the training text too
+    material: Material
+    leak: str  # a warning, if much of the validation text is in the training text too
     step: int
     state: TrainState | None  # on the host; a new model has none yet
     writer: Writer | None  # on the one host that writes
@@ -128,9 +125,9 @@ def _saved_state(lesson: Lesson, plan: Plan, saved: Saved, holder: int) -> Train
     return hosts.broadcast(state, holder)
 
 
-def _describe(plan: Plan, split: Split, saved: Saved | None) -> Saved:
+def _describe(plan: Plan, material: Material, saved: Saved | None) -> Saved:
     """What this run's saves will say of it. The hosts must agree on that, and on the rhythm."""
-    identity = {name: getattr(plan.config, name) for name in config_file.SHAPE} | split.identity
+    identity = {name: getattr(plan.config, name) for name in config_file.SHAPE} | material.identity
     settings = json.loads(json.dumps(asdict(plan.config) | asdict(plan.recipe)))
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
@@ -149,9 +146,9 @@ def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Sav
         report.say_changes(saved.settings, run.settings)
     verb = f"resuming at step {run.step} of" if saved else "training for"
     cut = f" (not {wish.recipe.steps}: the text is short)"
-    size = f"{plan.recipe.steps} steps of {plan.recipe.batch_size} x {plan.config.n_ctx}"
+    size = f"{plan.recipe.steps} steps of {plan.recipe.batch_size} x {plan.width}"
     say(f"{verb} {size}{cut if plan.recipe.steps < wish.recipe.steps else ''}")
-    if plan.fitting.each_once:
+    if plan.fitting.each_once and not plan.options.template:
         say("batches are whole windows, each read once a pass, in place of batch_starts")
 
 
@@ -163,20 +160,19 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
         mesh = _make_mesh(wish)
         if options.init and not saved:  # this may fail, so it comes before a long text
             state = _state_of_init(lesson, wish)
-        split = read_split(wish.sources, tokenizer, options.encoding, wish.config.n_ctx)
-        plan = fit(wish, mesh, tpu_utils.fast_dtype(), len(split.train))
+        material = read_material(lesson, wish)
+        plan = fit(wish, mesh, tpu_utils.fast_dtype(), material.tokens_a_pass, material.width)
         if plan.fitting.each_once and not lesson.takes_rows:
             warn(f"{lesson.file.name} is too old to read each window once: it uses batch_starts")
             plan = replace(plan, fitting=replace(plan.fitting, each_once=False))
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
-    run = _describe(plan, split, saved)
+    run = _describe(plan, material, saved)
     if saved:
         require_same(f"this is not the run in {plan.out}", run.identity, saved.identity)
         state = _saved_state(lesson, plan, saved, holder)
     elif state:
         state = state._replace(variables=hosts.broadcast(state.variables, holder))
 
-    scored = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
     with hosts.together(), unwatched(), chips.hasty_compiler():
         shapes = lesson.variable_shapes(plan.config)
         scopes = likeness.shared_masks(lesson, plan.config, shapes) if plan.config.dropout else []
@@ -187,11 +183,11 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     if scopes:
         remedy = 'pass cx.scope("another") to the second'
         alert(f"two calls of dropout in the scope '{scopes[0]}' draw the same mask: {remedy}")
-    report.say_text(plan, split, scored, bool(saved))
-    leak = overlap.warning(overlap.shared_part(split.train, scored))
-    if leak:
+    report.say_tokens(plan, bool(saved))
+    material.say(plan)
+    if leak := material.leak():
         say(leak)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))
     _say_schedule(lesson, wish, plan, run, saved)
-    return Start(plan, mesh, split, scored, leak, run.step, state, writer)
+    return Start(plan, mesh, material, leak, run.step, state, writer)

@@ -60,13 +60,14 @@ def say_sampled(pieces: Iterable[str]) -> None:
         say_raw(visible(piece) if sys.stdout.isatty() else piece, end="")
 
 
-def progress(label: str, items: Iterable[_T], total: float) -> Iterator[_T]:
+def progress(label: str, items: Iterable[_T], total: float | None = None) -> Iterator[_T]:
     """Pass `items` on. If that takes long, say every few seconds how far along we are."""
     spoke = time.monotonic()
     for done, item in enumerate(items):
         if time.monotonic() > spoke + 5:
+            amount = f"{done:,}" if total is None else f"{done / max(total, done, 1):.0%}"
             try:
-                print(f"{visible(label)}: {done / max(total, done, 1):.0%}", file=sys.stderr)
+                print(f"{visible(label)}: {amount}", file=sys.stderr)
             except OSError:
                 pass  # after a hang-up, the work must still end and be saved
             spoke = time.monotonic()

@@ -1,1 +1,1 @@
-"""From the user's files to token ids: the tokenizer, the corpus, and what is held out."""
+"""From the user's files to token ids: the tokenizer, the corpus, examples, and what is held out."""

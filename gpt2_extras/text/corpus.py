@@ -51,7 +51,7 @@ def find_sources(paths: Iterable[str | Path | Source]) -> list[Source]:
         if isinstance(path, Source):
             sources.append(path)
             continue
-        missing = f"there is no file '{path}' (the commands are train, sample and eval)"
+        missing = f"there is no file '{path}' (the commands are train, sample, eval and compare)"
         require(os.path.lexists(path), missing)
         folder = Path(path) if os.path.isdir(path) else None
         sources += [Source(file, folder) for file in _below(Path(path))]

@@ -37,9 +37,9 @@ def shared_part(train: Corpus, val: Corpus) -> float:
     return float(found.mean())
 
 
-def warning(share: float) -> str:
+def warning(share: float, what: str = "text") -> str:
     """Empty unless `share` is more than texts of one kind have in common."""
     if share < _CLEAR_SHARE:
         return ""
-    problem = f"warning: {share:.0%} of the validation text was found in the training text"
+    problem = f"warning: {share:.0%} of the validation {what} was found in the training {what}"
     return f"{problem}, so val_loss is too good: look for a text that is given twice"

@@ -11,11 +11,11 @@ from tpu_utils import require
 
 from ..system.console import warn
 from .corpus import Corpus, Source, blaming, find_sources
+from .records import TABLES
 from .token_files import is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer
 
 _ROLE = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?)(?![a-z])")
-_TABLES = ".json", ".jsonl", ".ndjson", ".csv", ".tsv"
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,15 @@ def sort_by_name(sources: list[Source]) -> Sources:
     return sorted_out
 
 
+def note_tables(sources: list[Source]) -> None:
+    """For files that are about to be read without a template."""
+    if tables := [source for source in sources if source.path.suffix.lower() in TABLES]:
+        problem = f"{listed(tables)} will be read as plain text, with its field names and escapes"
+        warn(f"{problem}; --template makes an example of each record")
+
+
 def _check_early(sources: list[Source]) -> None:
     """What can be told before a tokenizer is fetched and the texts are read."""
-    tables = [source for source in sources if source.path.suffix.lower() in _TABLES]
-    if tables:
-        warn(f"{listed(tables)} will be read as plain text, with all its field names and escapes")
     texts = [source for source in sources if not is_token_file(source.path)]
     for source in sources:
         if is_token_file(source.path):
@@ -144,6 +148,7 @@ def require_tokens(corpus: Corpus, n: int, what: str = "the text") -> None:
 
 
 def read_split(sources: Sources, tokenizer: Tokenizer, encoding: str, n_ctx: int) -> Split:
+    note_tables(sources.train + sources.val)
     text = Corpus(sources.train, tokenizer, encoding, format_1=sources.format_1)
     identity = {"the text": text.fingerprint()}
     if not sources.val:

@@ -82,10 +82,17 @@ class Tokenizer:
         return [self.vocab[part] for part in parts if part]
 
     def encode(self, text: str) -> list[int]:
-        ids = []
-        word = _word_pattern(text if self.ranks else "")
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Faster than `encode` on each of many short texts, since they share the patterns."""
+        word = _word_pattern("".join(texts) if self.ranks else "")
         any_added = "|".join(map(re.escape, sorted(self.added, key=len, reverse=True)))
-        for piece in re.split(f"({any_added})", text):
+        return [self._encode_pieces(re.split(f"({any_added})", text), word) for text in texts]
+
+    def _encode_pieces(self, pieces: list[str], word: re.Pattern[str]) -> list[int]:
+        ids = []
+        for piece in pieces:
             if piece in self.added:
                 problem = f"the text holds {piece}, for which the model has no embedding"
                 require(self.added[piece] < self.n_vocab, f"{problem}: remove it from the text")

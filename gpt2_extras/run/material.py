@@ -1,0 +1,147 @@
+"""What a run learns from: a text or examples. The rest of the run treats the two alike."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import Lesson
+from ..model import format_1
+from ..system.console import say
+from ..system.debugger import unwatched
+from ..text import overlap
+from ..text.corpus import Source
+from ..text.examples import Examples, Template, read_examples
+from ..text.split import Sources, listed, read_split
+from ..text.text_files import CHUNK
+from . import rows
+from .scores import Scorer, Total
+from .settings import Plan
+from .writer import Entry
+
+if TYPE_CHECKING:
+    from jax_transformer import Batch
+
+
+def _say_files(sources: Sources, held_out: str) -> None:
+    if sources.val:
+        say(f"training on {listed(sources.train)}\nvalidating on {listed(sources.val)}")
+    else:
+        say(f"training on {listed(sources.train)}, and validating on {held_out}")
+    if sources.left_out:
+        say(f"leaving out {listed(sources.left_out)}")
+
+
+def _capped(scored: int, whole: int) -> str:
+    return " (capped by --eval-tokens)" if scored < whole else ""
+
+
+class Text:
+    """Rows are windows of one long row of tokens."""
+
+    def __init__(self, plan: Plan) -> None:
+        options, n_ctx = plan.options, plan.config.n_ctx
+        split = read_split(plan.sources, plan.tokenizer, options.encoding, n_ctx)
+        self.train, self.identity, self._whole = split.train, split.identity, len(split.val)
+        self.val = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
+        self.width, self.tokens_a_pass, self.val_tokens = n_ctx, len(self.train), len(self.val)
+
+    def say(self, plan: Plan) -> None:
+        _say_files(plan.sources, "the last tenth")
+        if warning := format_1.leak_warning(plan.sources):
+            say(warning)
+        sizes = f"{len(self.train):,} tokens to train on, {len(self.val):,} to validate on"
+        say(f"text: {sizes}{_capped(len(self.val), self._whole)}")
+        sample = self.val.read(0, CHUNK)
+        nats = math.log(256) * len(zlib.compress(plan.tokenizer.to_bytes(sample), 9))
+        guess, packed = math.log(plan.config.n_vocab), nats / len(sample)
+        say(f"losses to beat: {guess:.2f} by guessing, {packed:.2f} by the compressor zlib")
+
+    def leak(self) -> str:
+        return overlap.warning(overlap.shared_part(self.train, self.val))
+
+    def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
+        """For the lesson's `train`: tokens, or a function for its rows."""
+        if plan.fitting.each_once:
+            return rows.each_window_once(lesson, plan.config, self.train, plan.recipe.seed)
+        return self.train
+
+    def validate(self, scorer: Scorer, plan: Plan) -> Entry:
+        return {"val_loss": scorer.mean_loss(self.val)}
+
+    def prompts(self, plan: Plan) -> list[tuple[str, str]]:
+        """For the samples at the end of a run, each with its right answer if it has one."""
+        return [("\n", "")]
+
+
+class Task:
+    """Rows are examples, of which only the answers are learnt."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.train = self._read(plan, plan.sources.train)
+        if plan.sources.val:
+            val = self._read(plan, plan.sources.val)
+        else:
+            self.train, val = self.train.hold_out()
+        val, self._whole = val.mixed(), len(val)
+        self.identity = {"the text": self.train.fingerprint()}
+        self.identity["the validation text"] = val.fingerprint()
+        self.val = val.first(plan.options.eval_tokens)
+        self.width, self.val_tokens = self.train.width, self.val.n_tokens
+        self.tokens_a_pass = self.width * len(self.train)
+
+    @staticmethod
+    def _read(plan: Plan, sources: list[Source]) -> Examples:
+        template, encoding = Template(plan.options.template), plan.options.encoding
+        return read_examples(sources, template, plan.tokenizer, encoding, plan.config.n_ctx)
+
+    def say(self, plan: Plan) -> None:
+        _say_files(plan.sources, "a tenth of the examples")
+        sizes = f"{len(self.train):,} to train on, {len(self.val):,} to validate on"
+        say(f"examples: {sizes}{_capped(len(self.val), self._whole)}")
+        prompt, answer = (plan.tokenizer.decode(ids) for ids in self.train.prompt_and_answer(0))
+        say(f"the first is to answer {prompt[-200:]!r} with {answer[:200]!r}, and then to end")
+
+    def leak(self) -> str:
+        return overlap.warning(self.val.share_in(self.train), "set")
+
+    def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
+        return rows.each_example_once(self.train, plan.recipe.seed)
+
+    def validate(self, scorer: Scorer, plan: Plan) -> Entry:
+        total = Total()
+        with unwatched() if plan.is_debugged else nullcontext():  # it is compiled: no numbers show
+            for scored in scorer.examples(self.val):
+                total.add(scored)
+        return {"val_loss": total.loss, "val_right": total.right / len(self.val)}
+
+    def prompts(self, plan: Plan) -> list[tuple[str, str]]:
+        tokenizer = plan.tokenizer
+        pairs = map(self.val.prompt_and_answer, range(min(3, len(self.val))))
+        return [
+            ("", "") if list(prompt) == [tokenizer.start]
+            else (tokenizer.decode(prompt), tokenizer.decode(answer))
+            for prompt, answer in pairs
+        ]  # fmt: skip
+
+
+Material = Text | Task
+
+
+def read_material(lesson: Lesson, plan: Plan) -> Material:
+    if not plan.options.template:
+        return Text(plan)
+    lesson.require_rows("--template")
+    return Task(plan)
+
+
+def batch_after(step: int, lesson: Lesson, plan: Plan, source: Any) -> Batch:
+    """The batch that `train` will take from `source`, which is what `to_train_on` gave."""
+    config, recipe = plan.config, plan.recipe
+    if callable(source):
+        return source(step * recipe.batch_size + np.arange(recipe.batch_size))
+    return lesson.windows(config, source, lesson.batch_starts(step, len(source), config, recipe))

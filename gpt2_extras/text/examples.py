@@ -1,0 +1,157 @@
+"""Examples: each record is put into a template, and becomes a prompt and its answer."""
+
+from __future__ import annotations
+
+import array
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from tpu_utils import require
+
+from ..system.console import alert, progress
+from .corpus import Source, blaming
+from .records import read_records
+from .split import listed
+from .token_files import is_token_file
+from .tokenizer import Tokenizer
+
+_ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+
+
+class Template:
+    """A text with fields in braces. From its last field on, it is the answer."""
+
+    def __init__(self, text: str) -> None:
+        self.names: list[str] = []
+        self._between = [""]  # the text before each field, and after the last
+        for i, part in enumerate(re.split(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]+\})", text)):
+            if i % 2 and part not in _ESCAPES:
+                self.names.append(part[1:-1].strip())
+                self._between.append("")
+            else:
+                self._between[-1] += _ESCAPES.get(part, part)
+        such_as = r'such as "Q: {question}\nA: {answer}" or "{line}"'
+        require(self.names and all(self.names), f"--template must name fields in braces, {such_as}")
+
+    def fill(self, values: Sequence[str]) -> tuple[str, str]:
+        """The prompt and the answer. A word's token begins with its space, so the answer has it."""
+        *before, last, after = chain(*zip(self._between, values, strict=False), self._between[-1:])
+        prompt = (text := "".join(before)).rstrip(" ")
+        return prompt, text[len(prompt) :] + last + after
+
+
+_ENTRY = np.dtype(
+    [
+        ("number", np.int64),  # of its record, from 1
+        ("start", np.int64),  # in `ids`
+        ("prompt", np.int32),  # tokens before the answer
+        ("length", np.int32),  # tokens in all, with the end-of-text
+        ("hash", np.uint64),  # of the tokens
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The ids of all examples end to end, and an entry for each. Only a batch is ever padded."""
+
+    ids: np.ndarray
+    entries: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: slice | np.ndarray) -> Examples:
+        return replace(self, entries=self.entries[index])
+
+    @property
+    def n_tokens(self) -> int:
+        return int(self.entries["length"].sum(dtype=np.int64))
+
+    @property
+    def width(self) -> int:
+        """Of the longest row. The end-of-text is a target, and is never fed."""
+        return int(self.entries["length"].max()) - 1
+
+    def prompt_and_answer(self, i: int) -> tuple[np.ndarray, np.ndarray]:
+        _, start, prompt, length, _ = self.entries[i].tolist()
+        return self.ids[start : start + prompt], self.ids[start + prompt : start + length - 1]
+
+    def rows(self, index_b: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs, and targets that are -1 outside the answer. An index past the end has none."""
+        entry_b1 = self.entries.take(index_b, mode="clip")[:, None]
+        position_t = np.arange(width + 1)
+        ids_bt = self.ids.take(entry_b1["start"] + position_t, mode="clip").astype(np.int32)
+        is_inside_bt = (position_t < entry_b1["length"]) & (index_b[:, None] < len(self))
+        is_answer_bt = is_inside_bt & (position_t >= entry_b1["prompt"])
+        return np.where(is_inside_bt, ids_bt, 0)[:, :-1], np.where(is_answer_bt, ids_bt, -1)[:, 1:]
+
+    def first(self, tokens: int) -> Examples:
+        """As many as have `tokens` tokens, and at least one. 0 is all."""
+        fitting = (self.entries["length"].cumsum(dtype=np.int64) <= tokens).sum()
+        return self[: max(1, fitting)] if tokens else self
+
+    def mixed(self) -> Examples:
+        """In an order that owes nothing to the file's, or to a seed."""
+        return self[np.argsort(self.entries["hash"], kind="stable")]
+
+    def hold_out(self) -> tuple[Examples, Examples]:
+        """Those to train on, and a tenth to validate on. Copies of one example stay together."""
+        distinct = np.unique(self.entries["hash"])
+        require(len(distinct) > 1, "training needs 2 different examples: one is to validate on")
+        is_held = self.entries["hash"] < distinct[max(1, len(distinct) // 10)]
+        return self[~is_held], self[is_held]
+
+    def share_in(self, others: Examples) -> float:
+        return float(np.isin(self.entries["hash"], others.entries["hash"]).mean())
+
+    def fingerprint(self) -> str:
+        checksum = zlib.crc32(self.entries["hash"].tobytes())
+        return f"{len(self):,} examples with checksum {checksum:08x}"
+
+
+def _encoded(
+    source: Source, template: Template, tokenizer: Tokenizer, encoding: str
+) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids of each prompt, as `sample` would feed it, and of its answer."""
+    with blaming(source):
+        require(not is_token_file(source.path), f"{source.path} holds tokens: drop --template")
+        records, empty = read_records(source.path, encoding, template.names), 0
+        while some := list(islice(records, 1000)):
+            empty += sum(not values[-1].strip() for values in some)
+            ids = tokenizer.encode_each([text for values in some for text in template.fill(values)])
+            for prompt, answer in zip(ids[::2], ids[1::2], strict=True):
+                yield prompt or [tokenizer.start], [*answer, tokenizer.end]
+    if empty:
+        alert(f"the answer, {template.names[-1]!r}, is empty in {empty:,} records of {source.path}")
+
+
+def read_examples(
+    sources: Sequence[Source], template: Template, tokenizer: Tokenizer, encoding: str, n_ctx: int
+) -> Examples:
+    """The examples that fit the context. If some do not, it says so."""
+    ids, entries = array.array("H" if tokenizer.n_vocab <= 2**16 else "I"), bytearray()
+    pairs = chain.from_iterable(_encoded(s, template, tokenizer, encoding) for s in sources)
+    number, too_long = 0, array.array("q")
+    for number, (prompt, answer) in enumerate(progress("examples read", pairs), 1):
+        row = array.array(ids.typecode, prompt + answer)
+        if len(row) - 1 > n_ctx:
+            too_long.append(len(row) - 1)
+            continue
+        digest = hashlib.blake2b(row, digest_size=8, salt=str(len(prompt)).encode()).digest()
+        entry = number, len(ids), len(prompt), len(row), int.from_bytes(digest, "little")
+        entries += np.array(entry, _ENTRY).data
+        ids += row
+    require(number, f"{listed(sources) or 'the folder'} holds no records")
+    problem = f"{len(too_long):,} of the {number:,} examples in {listed(sources)} are too long"
+    problem += f" for the context of {n_ctx:,} tokens (the longest has {max(too_long or [0]):,})"
+    require(entries, f"{problem}: shorten them, or train with a larger --n-ctx")
+    if too_long:
+        alert(f"{problem}, and are left out")
+    return Examples(np.asarray(ids), np.frombuffer(entries, _ENTRY))
