@@ -100,6 +100,8 @@ def test_the_two_files_of_version_1_1_run_beside_these_extras():
     assert "resuming at step 2" in finish(start(old, TINY, "--steps 3 --debug --out run"))[0]
     for command in "sample run --prompt To --tokens 5", "eval run text.txt --eval-tokens 99":
         assert finish(start(old, command)) == finish(start(PRODUCT, command))  # and no warning
+    for command in "eval run text.txt --stride 2", f"{TINY} --template {{line}}":
+        assert "is too old for --template" in finish(start(old, command), status=1)[1]
     script = "import jax_transformer as jt; print(jt.load_model('run')[0].n_ctx, jt.Corpus)"
     assert finish(start("-c", [script]))[0].startswith("16 <class")
 

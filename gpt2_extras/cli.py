@@ -11,21 +11,22 @@ from typing import Any
 from tpu_utils import UserError
 
 from . import Lesson
-from .commands import evaluate, sample, train
+from .commands import compare, evaluate, sample, train
 from .commands.flags import Parser
 from .commands.using import Using
 from .run.saved import where_to_resume
 from .run.settings import Options
 from .system import console, hosts
 
-_USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ..."""
+_USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ... | compare RUN ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
 
     python jax_transformer.py                               train on the bundled Shakespeare
     python jax_transformer.py my.txt --out runs/mine        train on your text; again to resume
     python jax_transformer.py my.txt --init gpt2            fine-tune OpenAI's GPT-2
     python jax_transformer.py sample gpt2 --prompt "Once"   continue a prompt
-    python jax_transformer.py eval runs/mine other.txt      score a model on a text"""
+    python jax_transformer.py eval runs/mine other.txt      score a model on a text
+    python jax_transformer.py compare runs/*                set runs side by side"""
 _REMEDIES = {  # failures that are no bug: a pattern in the message -> what to do
     "RESOURCE_EXHAUSTED|Out of memory|MemoryError": (
         "out of memory: raise --accumulate, add --remat or --shard-adam, lower --n-ctx, "
@@ -43,17 +44,26 @@ _REMEDIES = {  # failures that are no bug: a pattern in the message -> what to d
 }
 
 
+def _is_text_named_compare(argv: list[str]) -> bool:
+    """Version 1.1 had no such command, and trained on a file of that name."""
+    names_runs = argv[1:] and all(map(os.path.isdir, argv[1:]))
+    return argv[0] == "compare" and os.path.exists("compare") and not names_runs
+
+
 def _dispatch(lesson: Lesson, argv: list[str]) -> None:
     commands: dict[str, Any] = {  # each with the dataclasses whose fields are its flags
         "train": (train.main, [Options, lesson.Config, lesson.Recipe]),
         "sample": (sample.main, [sample.Sampling, Using]),
         "eval": (evaluate.main, [evaluate.Scoring, Using]),
+        "compare": (compare.main, []),
     }
-    name = argv.pop(0) if argv and argv[0] in commands else "train"
+    is_command = argv and argv[0] in commands and not _is_text_named_compare(argv)
+    name = argv.pop(0) if is_command else "train"
     command, kinds = commands[name]
     words, flags = Parser(f"flags of {name}", kinds, _USAGE, _EXAMPLES).flags(argv)
     flags["out"] = flags.get("out") or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    hosts.initialize()
+    if name != "compare":  # it only reads files, so one host of a pod can run it alone
+        hosts.initialize()
     with hosts.exit_if_a_host_is_lost(lambda: where_to_resume(Path(flags["out"]))):
         command(lesson, words, flags)
 

@@ -30,7 +30,7 @@ def _bundled_text(lesson: Lesson) -> str:
 def _conclude(lesson: Lesson, began: start.Start, outcome: loop.Outcome) -> None:
     plan = began.plan
     if len(outcome.history) > 1:
-        report.say_curve(outcome.history)
+        report.say_curves({"*": {entry["step"]: entry["loss"] for entry in outcome.history}})
     say(f"step {outcome.state.step} is saved in {plan.out}; here is a sample")
     model = plan.config, tpu_utils.to_host(outcome.state.variables), plan.tokenizer
     for seed, (prompt, answer) in enumerate(began.material.prompts(plan)):

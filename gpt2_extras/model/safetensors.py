@@ -36,6 +36,13 @@ def read_notes(path: Path) -> dict[str, str]:
         return dict(_read_header(file).get("__metadata__") or {})
 
 
+def read_shapes(path: Path) -> list[list[int]]:
+    """The shapes of the file's arrays alone."""
+    with reading(path), open(path, "rb") as file:
+        entries = _read_header(file).items()
+        return [list(map(int, entry["shape"])) for name, entry in entries if name != "__metadata__"]
+
+
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
     """The file's arrays. If it has our checksum, that must hold."""
     tensors, checksum = {}, 0

@@ -78,14 +78,23 @@ def say_step(entry: Entry, plan: Plan, mesh: Mesh, is_first: bool) -> None:
         drop_output()
 
 
-def say_curve(history: list[Entry]) -> None:
-    steps, losses = np.array([(entry["step"], entry["loss"]) for entry in history]).T
-    curve = np.interp(np.linspace(steps[0], steps[-1], 60), steps, losses)
-    levels = np.linspace(curve.max(), curve.min(), 8)
-    nearest = np.abs(curve - levels[:, None]).argmin(0)
-    for row, level in enumerate(levels):
-        say(f"{level:6.2f} |{''.join(np.where(nearest == row, '*', ' '))}".rstrip())
-    say(f"  step  {steps[0]:<10.0f}{steps[-1]:>50.0f}")
+def say_curves(curves: dict[str, dict[int, float]], height: int = 8) -> None:
+    """Each curve is a loss by step, and is drawn with its name, which is one character."""
+    steps = [step for curve in curves.values() for step in curve]
+    columns = np.linspace(min(steps), max(steps), 60)
+    drawn = {}  # the columns that a curve spans, and its losses there
+    for mark, curve in curves.items():
+        first, last = np.abs(columns[:, None] - [min(curve), max(curve)]).argmin(0)
+        at = np.arange(first, last + 1)
+        drawn[mark] = at, np.interp(columns[at], list(curve), list(curve.values()))
+    losses = np.concatenate([losses for _, losses in drawn.values()])
+    levels, plot = np.linspace(losses.max(), losses.min(), height), np.full((height, 60), " ")
+    for mark, (at, losses) in drawn.items():
+        rows = np.abs(losses - levels[:, None]).argmin(0)
+        plot[rows, at] = np.where(plot[rows, at] == " ", mark, "*")
+    for level, row in zip(levels, plot, strict=True):
+        say(f"{level:6.2f} |{''.join(row)}".rstrip())
+    say(f"  step  {columns[0]:<10.0f}{columns[-1]:>50.0f}")
 
 
 def say_if_overfitted(val_losses: dict[int, float]) -> None:

@@ -42,6 +42,14 @@ def _parse_entry(line: bytes) -> Entry | None:
     return entry if all(isinstance(number, int | float) for number in numbers) else None
 
 
+def read_log(folder: Path) -> list[Entry]:
+    """The whole entries, the latest for each step."""
+    path = folder / _LOG
+    with reading(path):
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+    return list({entry["step"]: entry for entry in map(_parse_entry, lines) if entry}.values())
+
+
 def _log_text(entries: list[Entry]) -> bytes:
     return "".join(json.dumps(entry) + "\n" for entry in entries).encode()
 

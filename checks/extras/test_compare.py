@@ -1,0 +1,81 @@
+"""`compare`, on copies of real runs whose seeds and logged losses are set here."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+from support import FIXTURES, FLAGS, PLAYS, TRAIN, contents, refusal, run, with_merges, write
+from test_edited import RELU, edited
+
+import jax_transformer as jt
+from gpt2_extras.model.safetensors import pack_tensors, read_notes, read_tensors
+from gpt2_extras.system.files import write_files
+from test_transformer import random_variables
+
+
+def variant(name, val_loss, **settings):
+    shutil.copytree("run", name)
+    weights = Path(name, "model.safetensors")
+    notes = read_notes(weights)
+    header = json.loads(notes["run"])
+    header["settings"] |= settings
+    pieces = pack_tensors(read_tensors(weights), **notes | {"run": json.dumps(header)})
+    write_files(Path(name), {weights.name: pieces})
+    log = [{"step": s, "loss": val_loss + 6 - s, "tokens_per_second": 1000} for s in range(1, 7)]
+    log[-1] |= {"val_loss": val_loss, "val_tokens": 400}
+    write(f"{name}/log.jsonl", "\n".join(map(json.dumps, log)))
+
+
+def test_seeds_are_grouped_and_a_gap_is_set_beside_their_spread(trained, capsys):
+    for lr, losses in {0.1: [2.0, 2.1, 2.2], 0.2: [2.1, 2.3], 0.3: [1.0]}.items():
+        for seed, loss in enumerate(losses):
+            variant(f"runs/{lr}-{seed}", loss, lr=lr, seed=seed)
+    shutil.copytree("runs/0.3-0", "runs/copy")
+    before = contents("runs/copy")
+    lines = run("compare runs").splitlines()
+    weights = f"{sum(map(np.size, jt.load_model('run')[1].values())):,}"
+    assert lines[1].split()[:6] == ["A", "3", "2.1000", "0.1000", weights, "1,000"]
+    assert lines[2].split()[:4] == ["B", "2", "2.2000", "0.1414"]
+    assert lines[3].split()[:4] == ["C", "1", "1.0000", "-"]
+    assert [line.split(": ")[1] for line in lines[1:4]] == ["lr 0.1", "lr 0.2", "lr 0.3"]
+    assert lines[4].startswith("B is 0.1000 higher than A, which is within the seeds' spread")
+    assert lines[5] == "C is 1.1000 lower than A, which is beyond the seeds' spread"
+    assert re.fullmatch(r"  7\.20 \|[AB*]+", lines[7]) and re.fullmatch(
+        r"  1\.00 \| +C+", lines[-2]
+    )
+    assert "leaving out runs/copy" in capsys.readouterr().err and contents("runs/copy") == before
+    assert "one seed each" in run("compare runs/0.1-0 runs/0.3-0")
+
+
+def test_an_edit_is_named_and_other_texts_and_tokenizers_are_not_compared(trained):
+    run(f"{TRAIN} --out relu", edited(RELU))
+    write("other.txt", PLAYS[9000:13000])
+    run(f"{TRAIN} --val other.txt --out other")
+    tokenizer = with_merges(("e", "e"))
+    config = jt.Config(n_vocab=258, n_layer=1)
+    jt.save_model("bpe", config, random_variables(config), tokenizer)
+    run(f"{TRAIN} --tokenizer bpe --out merged")
+    output = run("compare run relu other merged")
+    assert re.search(r"relu: .*source lesson-\w+.py.txt \(differs from A's in gelu\)", output)
+    assert "C cannot be compared with A: their validation texts differ" in output
+    assert "D cannot be compared with A: their tokenizers differ" in output
+
+
+def test_old_runs_are_read_and_a_folders_text_stays_text(trained):
+    variant("odd", 2.0, dtype="a\nB\x1b[2J")
+    output = run(f"compare {FIXTURES}/run_format_1 {FIXTURES}/run_format_2 odd")
+    assert "5.4277" in output and r"dtype a\nB\x1b[2J" in output and "source not kept" in output
+
+
+def test_what_is_no_run_is_named(model, capsys):
+    assert "no run 'gone'" in refusal("compare gone")
+    assert "takes the folders of runs" in refusal("compare m")
+    assert "leaving out m" in capsys.readouterr().err
+
+
+def test_a_text_named_compare_is_still_trained_on():
+    Path("text.txt").rename("compare")
+    assert "training on compare" in run(f"compare {FLAGS}")
+    assert "val_loss   spread" in run("compare run")
