@@ -11,8 +11,28 @@ from processes import PRODUCT, ROOT, finish, start
 NUMBER = r"-?\d+\.\d*(?:e[-+]\d+)?"
 
 
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (ROOT / page).read_text())
+def sections(page):
+    """By their titles."""
+    parts = (ROOT / page).read_text().split("\n## ")[1:]
+    return {part.split("\n")[0]: part for part in parts}
+
+
+def blocks(page, language, title=None):
+    text = sections(page)[title] if title else (ROOT / page).read_text()
+    return re.findall(rf"(?s)```{language}\n(.*?)```", text)
+
+
+def copy_product(*folders):
+    for name in "jax_transformer.py", "tpu_utils.py":
+        shutil.copy(ROOT / name, ".")
+    for name in folders:
+        shutil.copytree(ROOT / name, name)
+
+
+def run_shell(block):
+    """What its commands print. All of them start with `python`."""
+    commands = re.split(r"(?m)^python ", block.replace("\\\n", ""))[1:]
+    return "".join(finish(start(shlex.split(command)))[0] for command in commands)
 
 
 def assert_shows(found, shown):
@@ -45,10 +65,7 @@ def replay(transcript):
     ids=lambda s: s.split("\n")[0],
 )
 def test_the_pdb_tour(transcript):
-    for name in "jax_transformer.py", "tpu_utils.py":
-        shutil.copy(ROOT / name, ".")
-    for name in "data", "gpt2_extras":
-        shutil.copytree(ROOT / name, name)
+    copy_product("data", "gpt2_extras")
     parts, printed = transcript.split("(Pdb) "), replay(transcript)
     assert len(printed) >= len(parts)
     for part, found in zip(parts, printed, strict=False):
@@ -73,6 +90,17 @@ def test_the_experiments_inside_gpt2():
     assert pictures[0] == pictures[1] != set()
 
 
+@pytest.mark.parametrize("title", sections("docs/projects.md"))
+def test_the_projects(title):
+    page = "docs/projects.md"
+    copy_product(*[] if "only the two files" in sections(page)[title] else ["data", "gpt2_extras"])
+    output = finish(start("-c", blocks(page, "python", title)))[0]
+    output += "".join(map(run_shell, blocks(page, "sh", title)))
+    assert_shows(output, *blocks(page, "text", title))
+    if "at least 99%" in sections(page)[title]:
+        assert float(re.findall(r"([\d.]+)% of answers", output)[-1]) >= 99
+
+
 def test_the_readmes_snippet():
     excerpt, snippet = blocks("README.md", "python")
     assert excerpt in PRODUCT.read_text()
@@ -80,7 +108,7 @@ def test_the_readmes_snippet():
     assert output.splitlines()[-1] == snippet.split("# prints: ")[1].strip()
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "eval"])
+@pytest.mark.parametrize("command", ["train", "sample", "eval", "compare"])
 def test_help_is_short_and_the_reference_has_every_flag(command):
     output, _ = finish(start(PRODUCT, command, "--help"))
     assert len(output.splitlines()) < 60 and "sample gpt2" in output

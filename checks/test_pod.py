@@ -65,6 +65,15 @@ def test_a_pod_stops_together_resumes_renumbered_and_matches_one_process():
     assert re.findall(r"loss \d\.\d\d\d", together) == re.findall(r"loss \d\.\d\d\d", alone) != []
 
 
+def test_a_pod_learns_and_scores_examples_as_one_process_does():
+    flags = "--template {line} --n-ctx 40 --steps 12 --log-every 1"
+    finish(start(PRODUCT, TINY, flags, "--out alone", JAX_NUM_CPU_DEVICES=4))
+    for host in pod(*[f"{TINY} {flags} --out pod"] * 2):
+        finish(host)
+    np.testing.assert_allclose(losses("pod"), losses("alone"), rtol=1e-4)
+    assert log_of("pod")[-1]["val_loss"] == pytest.approx(log_of("alone")[-1]["val_loss"], rel=1e-4)
+
+
 def test_hosts_that_disagree_all_stop_with_the_reason():
     Path("other.txt").write_text(PLAYS[6000:26000])
     shutil.copytree(ROOT / "checks/fixtures/run_format_2", "at2")

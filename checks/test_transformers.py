@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from processes import PLAYS, PRODUCT, TINY, finish, log_of, start
+from test_docs import assert_shows, blocks, copy_product, run_shell
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -86,6 +87,49 @@ def test_the_candidates_are_those_of_their_filters(top_k, top_p):
         scores = TopKLogitsWarper(top_k or 1000)(None, torch.tensor(logits[None]))
         kept = TopPLogitsWarper(top_p)(None, scores)[0].isfinite().numpy()
         assert sorted(jt.candidates(logits, top_k, top_p)) == np.flatnonzero(kept).tolist()
+
+
+def their_surprises(model, ids):
+    log_odds = torch.tensor(their_logits(model, ids[:-1])).log_softmax(-1)
+    return -log_odds[range(len(ids) - 1), ids[1:]].numpy()
+
+
+def test_a_stride_and_the_rows_for_each_token_equal_theirs():
+    folder = folder_of(name := "distilbert/distilgpt2")
+    ids = AutoTokenizer.from_pretrained(folder).encode(Path("text.txt").read_text())[:1400]
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    first, second = their_surprises(theirs, ids[:1025]), their_surprises(theirs, ids[600:])
+    expected = [*first, *second[1024 - 600 :]]
+    flags = "--stride 600 --eval-tokens 1400 --per-token"
+    table, summary = finish(start(PRODUCT, f"eval {name} text.txt {flags}"))
+    rows = [line.split("\t") for line in table.splitlines()[1:]]
+    assert [int(row[1]) for row in rows] == ids[1:]
+    np.testing.assert_allclose([float(row[-1]) for row in rows], expected, atol=2e-3)
+    assert float(summary.split("loss ")[1].split()[0]) == pytest.approx(np.mean(expected), abs=1e-4)
+
+
+def test_the_code_for_the_published_results_on_small_texts():
+    copy_product("gpt2_extras")
+    folder, page = folder_of("gpt2"), "docs/scores.md"
+    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    encode = AutoTokenizer.from_pretrained(folder).encode
+    join_lines, lambada = blocks(page, "python")
+
+    Path("wiki.test.raw").write_text(" \n = Owls = \n \n Owls hunt at night . \n")
+    finish(start("-c", [join_lines]))
+    nats = their_surprises(theirs, encode("\n\n = Owls = \n\n\n\n\n Owls hunt at night . \n"))
+    assert float(run_shell(*blocks(page, "sh")).split()[1]) == pytest.approx(nats.mean(), abs=1e-3)
+
+    cases = [("He lives in the United States of", " America"), ("Her cat is named", " Zyxglorp")]
+    lines = [json.dumps({"text": passage + word}) + "\n" for passage, word in cases]
+    Path("lambada_test.jsonl").write_text("".join(lines))
+    nats = [their_surprises(theirs, encode(p + w))[-len(encode(w)) :].sum() for p, w in cases]
+    right, *_, perplexity = finish(start("-c", [lambada]))[0].split()
+    assert right == "50.00%" and float(perplexity) == pytest.approx(np.exp(np.mean(nats)), rel=1e-3)
+
+    Path("cat.txt").write_text("The cat sat on the mat.")
+    command, shown = blocks(page, "console")[0].split("$ ")[-1].split("\n", 1)
+    assert_shows(run_shell(command), shown)
 
 
 def test_the_readmes_prompt():

@@ -55,9 +55,9 @@ RELEASED = {
 FLAGS = {
     "train": """preset init tokenizer encoding out log-every eval-every eval-tokens save-every debug
         profile n-ctx n-embd n-head n-layer dropout init-std dtype remat steps batch-size lr warmup
-        beta1 beta2 weight-decay clip accumulate seed val shard-adam""",
+        beta1 beta2 weight-decay clip accumulate seed val shard-adam template""",
     "sample": "prompt dtype debug tokens temperature top-k seed top-p samples prompt-file",
-    "eval": "encoding dtype debug eval-tokens",
+    "eval": "encoding dtype debug eval-tokens template stride per-token",
 }
 
 
