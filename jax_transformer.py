@@ -164,7 +164,7 @@ def attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) 
     T, S = scores_bhts.shape[2:]
     distance_ts = cx.start + np.arange(T)[:, None] - np.arange(S)  # how far back s lies from t
     visible_ts = distance_ts >= 0  # the causal mask: no looking ahead
-    scores_bhts = jnp.where(visible_ts, scores_bhts, -jnp.inf)
+    scores_bhts = jnp.where(visible_ts, cx.mark("scores", scores_bhts), -jnp.inf)
     # The softmax. Less the largest, exp cannot overflow. That cancels out, so it needs no gradient.
     top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
     odds_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
@@ -189,14 +189,14 @@ def attn(cx: VariableContext, X_btd: Array) -> Array:
     attend = blocked_attention if cx.shortcuts.blocked else attention  # and this as `attention`
     A_bhtk = cx.mark("heads", attend(cx, Q_bhtk, K_bhsk, V_bhsk))
     A_btd = A_bhtk.swapaxes(1, 2).reshape(B, T, D)
-    return dropout(cx, dense(cx.scope("c_proj"), A_btd, D, residual=True))
+    return cx.mark("output", dropout(cx, dense(cx.scope("c_proj"), A_btd, D, residual=True)))
 
 
 def mlp(cx: VariableContext, X_btd: Array) -> Array:
     """Each position on its own: widen by four, bend, and come back."""
     D = X_btd.shape[-1]
     H_btf = cx.mark("hidden", gelu(dense(cx.scope("c_fc"), X_btd, 4 * D)))
-    return dropout(cx, dense(cx.scope("c_proj"), H_btf, D, residual=True))
+    return cx.mark("output", dropout(cx, dense(cx.scope("c_proj"), H_btf, D, residual=True)))
 
 
 def block(cx: VariableContext, X_btd: Array) -> Array:
@@ -225,7 +225,7 @@ def unembed(cx: VariableContext, X_btd: Array) -> Array:
     if X_btd.dtype == jnp.bfloat16:
         # GPT-2's logits lie near -100, too far out for three digits. No softmax notices this shift.
         token_vd = token_vd - jax.lax.stop_gradient(token_vd.mean(0))
-    X_btd = norm(cx.scope("ln_f"), X_btd)
+    X_btd = cx.mark("final", norm(cx.scope("ln_f"), X_btd))
     dtype = X_btd.dtype if cx.shortcuts.rounded else jnp.float32
     logits_btv = jnp.inner(X_btd, token_vd.astype(X_btd.dtype), preferred_element_type=dtype)
     return cx.mark("logits", logits_btv.astype(jnp.float32))
@@ -573,13 +573,14 @@ Cache = dict[str, Array]  # path -> the keys, or the values, of one attention la
 
 
 def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
-    """In sampling, which has one row: put the new keys or values after the old, and return all."""
+    """In sampling, put the new keys or values after the old, and return them all."""
     if cx.cache is None:
         return new_bhtk
-    old_hsk = cx.cache.get(cx.path + name, new_bhtk[0])  # none yet: `empty_cache` wants shapes
-    all_hsk = jax.lax.dynamic_update_slice_in_dim(old_hsk, new_bhtk[0], cx.start, axis=1)
-    cx.cache[cx.path + name] = all_hsk
-    return all_hsk[None]
+    B, H, T, K = new_bhtk.shape
+    new = new_bhtk.reshape(B * H, T, K)  # a cache has the heads of one row after another's
+    old = cx.cache.get(cx.path + name, new)  # none yet: `empty_cache` wants only the shapes
+    cx.cache[cx.path + name] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=1)
+    return cx.cache[cx.path + name].reshape(B, H, -1, K)
 
 
 class _Blank(VariableContext):
@@ -613,17 +614,23 @@ def decode_step(
 
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
     """
-    require(X_bt.ndim == 2 and len(X_bt) == 1, f"X_bt must have the shape (1, t), not {X_bt.shape}")
+    require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
+    last = partial(jnp.take, indices=length - 1, axis=1, mode="clip")
+
+    def watch(path: str, X: Array) -> Array:  # only the last token's logits are wanted
+        return last(X)[:, None] if path == "final" else X
+
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
-    cx = replace(cx, shortcuts=Shortcuts(trusting=jax.default_backend() == "cpu"))
-    return transformer(cx, X_bt)[0, length - 1], cache
+    cx = replace(cx, watch=watch, shortcuts=Shortcuts(trusting=jax.default_backend() == "cpu"))
+    logits_bv = last(transformer(cx, X_bt))
+    return logits_bv if len(X_bt) > 1 else logits_bv[0], cache
 
 
 def padded_length(length: int, config: Config) -> int:
-    """Every new shape is compiled anew, so allow only a few: 1, 16, 32, 64 and so on."""
-    power_of_two = 2 ** (length - 1).bit_length()
-    return 1 if length == 1 else min(max(16, power_of_two), config.n_ctx)
+    """Every new shape is compiled anew, so allow only a few: 1, 16, 32, 64, 128, 192 and so on."""
+    rounded = min(2 ** (length - 1).bit_length(), 64 * math.ceil(length / 64))
+    return 1 if length == 1 else min(max(16, rounded), config.n_ctx)
 
 
 def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
@@ -638,10 +645,15 @@ def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
     return ids
 
 
-def _choose(logits_v: np.ndarray, ids: np.ndarray, rng: np.random.Generator) -> int:
-    """Draw one of `ids` by the softmax's odds: it is the largest logit after Gumbel noise."""
-    uniform_v = rng.random(len(logits_v))
-    gumbel = -np.log(-np.log(1 - uniform_v[ids]))
+def _choose(
+    logits_v: np.ndarray, rng: np.random.Generator, temperature: float, top_k: int, top_p: float
+) -> int:
+    """Draw a token by the softmax's odds: it is the largest logit after Gumbel noise."""
+    if temperature == 0:
+        return int(logits_v.argmax())
+    logits_v = logits_v / temperature
+    ids = candidates(logits_v, top_k, top_p)
+    gumbel = -np.log(-np.log(1 - rng.random(len(logits_v))[ids]))
     return int(ids[np.argmax(logits_v[ids] + gumbel)])
 
 
@@ -657,42 +669,53 @@ def generate(
     seed: int = 0,
     end: int | None = None,  # this token stops us, or starts an empty text
     banned: Sequence[int] = (),  # these are never drawn
-) -> Iterator[int]:
-    """Yield the tokens that follow `prompt`."""
-    require(temperature >= 0, "the temperature cannot be negative")
+    samples: int | None = None,  # make several at once; sample i has the seed `seed + i`
+    edits: dict[str, Callable] | None = None,  # as in `activations`, of the tokens being fed
+) -> Iterator[Any]:
+    """Yield the tokens that follow `prompt`. With `samples`, yield lists, with None once ended."""
+    rows = 1 if samples is None else samples
+    require(temperature >= 0 and rows > 0, "temperature must be at least 0, and samples at least 1")
     ids = [token if isinstance(token, str) else int(token) for token in prompt]
-    text = _checked(config, ids or [end], ndim=1).tolist()
+    new_bt = _checked(config, ids or [end], ndim=1)[None, -config.n_ctx :]
+    text_bt, start, ended = new_bt.repeat(rows, axis=0), 0, set()
+    rngs = [np.random.default_rng([seed + i, _SAMPLE]) for i in range(rows)]
     variables = jax.device_put(variables)
-    cache = empty_cache(config, padded_length(len(text) + tokens, config))
-    rng = np.random.default_rng([seed, _SAMPLE])
-    start, new = 0, text[-config.n_ctx :]
+    cache = empty_cache(config, padded_length(new_bt.size + tokens, config))
     for _ in range(tokens):
         if start == config.n_ctx:  # Out of positions: begin again, with the later half as a prompt.
-            start, new = 0, text[-max(1, config.n_ctx // 2) :]
-        padding = [0] * (padded_length(len(new), config) - len(new))
-        X_bt = np.array([new + padding], np.int32)
-        output_v, cache = decode_step(variables, cache, X_bt, start, len(new), config)
-
-        logits_v = np.array(output_v, np.float64)
-        require(np.isfinite(logits_v).all(), "the model's logits are not finite: it is damaged")
-        logits_v[list(banned)] = -np.inf
-        if temperature == 0:
-            token = int(logits_v.argmax())
+            start, new_bt = 0, text_bt[:, -max(1, config.n_ctx // 2) :]
+        B, T = new_bt.shape
+        if edits:  # a plain call is slower, but shows them numbers and no padding
+            output = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
         else:
-            logits_v /= temperature
-            token = _choose(logits_v, candidates(logits_v, top_k, top_p), rng)
-        if token == end:
+            X_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
+            output, cache = decode_step(variables, cache, X_bt, start, T, config)
+        logits_bv = np.array(output, np.float64).reshape(B, -1)
+        if B < rows:  # the prompt was fed only once, for all rows
+            cache = {path: jnp.concatenate([A] * rows) for path, A in cache.items()}
+            logits_bv = logits_bv.repeat(rows, axis=0)
+
+        require(np.isfinite(logits_bv).all(), "the model's logits are not finite: it is damaged")
+        logits_bv[:, list(banned)] = -np.inf
+        chosen = [_choose(logits_bv[i], rngs[i], temperature, top_k, top_p) for i in range(rows)]
+        ended |= {i for i in range(rows) if chosen[i] == end}
+        if len(ended) == rows:
             return
-        yield token
-        text.append(token)
-        start, new = start + len(new), [token]
+        yield [None if i in ended else chosen[i] for i in range(rows)] if samples else chosen[0]
+        start, new_bt = start + T, np.array(chosen, np.int32)[:, None]
+        text_bt = np.concatenate([text_bt[:, -config.n_ctx :], new_bt], axis=1)
 
 
 # ---- 7. Looking inside --------------------------------------------------------------------------
 
 
 def activations(
-    config: Config, variables: Variables, X_bt: Any, edits: dict[str, Callable] | None = None
+    config: Config,
+    variables: Variables,
+    X_bt: Any,
+    edits: dict[str, Callable] | None = None,
+    cache: Cache | None = None,  # these two are for `generate`
+    start: int = 0,
 ) -> dict[str, Array]:
     """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
     found, edits = {}, edits or {}
@@ -705,7 +728,8 @@ def activations(
 
     if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
         X_bt = _checked(config, X_bt)
-    transformer(VariableContext(replace(config, remat=False), variables, watch=watch), X_bt)
+    cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
+    transformer(replace(cx, watch=watch), X_bt)
     require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
     return found
 

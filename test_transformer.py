@@ -12,6 +12,7 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import jax
@@ -347,7 +348,9 @@ def test_activations_are_the_steps_of_the_computation():
     close(found["h.1.attn.heads"], odds @ V / odds.sum(-1, keepdims=True))
     close(found["logits"][0], numpy_gpt2(W, config, X_bt[0]))
     assert found["h.0.mlp.hidden"].shape == (1, 300, 64)
-    assert found["h.0.residual"].shape == (1, 300, 16)
+    close(found["h.1.attn.scores"], Q @ K.swapaxes(2, 3) / np.sqrt(8))
+    outputs = [found[f"h.{i}.{part}.output"] for i in range(2) for part in ("attn", "mlp")]
+    close(found["h.1.residual"], found["embedding"] + sum(outputs))
 
 
 @gpt2
@@ -740,7 +743,42 @@ def test_an_empty_prompt_starts_from_end_of_text_and_bad_ids_are_refused():
     with pytest.raises(UserError, match="encode"):
         list(draw("1969"))
     with pytest.raises(UserError, match="shape"):
-        jt.decode_step({}, jt.empty_cache(TINY, 16), np.ones((2, 1), int), 0, 1, TINY)
+        jt.decode_step({}, jt.empty_cache(TINY, 16), np.ones(2, int), 0, 1, TINY)
+
+
+def test_each_of_several_samples_is_that_of_its_own_seed_and_stays_ended():
+    draw = partial(jt.generate, TINY, random_variables(), [1, 2, 3], tokens=30)  # past the context
+    end = list(draw(seed=6))[4]
+    alone = [list(draw(seed=5 + i, end=end)) for i in range(3)]
+    assert len(alone[1]) <= 4 and max(map(len, alone)) == 30
+    assert list(draw(seed=5, end=end, samples=3)) == list(map(list, zip_longest(*alone)))
+    assert list(draw(seed=5, end=end, samples=1)) == [[token] for token in alone[0]]
+
+
+def test_edits_steer_samples_as_they_would_with_no_cache():
+    W, direction_d = random_variables(), np.linspace(-2, 2, TINY.n_embd)
+    edits = {
+        "h.0.residual": lambda X_btd: X_btd + direction_d,
+        "h.1.attn.values": lambda V_bhtk: V_bhtk.at[:, 0].set(0),
+    }
+    seen = []
+    record = {"logits": lambda logits_btv: seen.append(logits_btv[0]) or logits_btv}
+    draw = partial(jt.generate, TINY, W, [1, 2, 3], tokens=10)
+    text = list(draw(edits=edits | record))
+    uncached = jax.jit(lambda X_bt: jt.activations(TINY, W, X_bt, edits)["logits"][0])
+    close(np.concatenate(seen), uncached(np.array([[1, 2, 3, *text[:-1]]])))
+    assert text != list(draw())
+    seven = {"logits": lambda logits_btv: logits_btv.at[..., 7].add(99)}
+    assert list(draw(edits=seven)) == [7] * 10
+    with pytest.raises(UserError, match="marks no"):
+        list(draw(edits={"h.9.residual": abs}))
+
+
+def test_an_edit_sees_the_prompt_once_and_then_each_new_token():
+    seen = []
+    edits = {"embedding": lambda X_btd: seen.append(X_btd.shape[:2]) or X_btd}
+    draw = partial(jt.generate, TINY, random_variables(), [1, 2, 3], tokens=3, samples=2)
+    assert list(draw(edits=edits)) == list(draw()) and seen == [(1, 3), (2, 1), (2, 1)]
 
 
 def test_a_damaged_model_gives_no_text():

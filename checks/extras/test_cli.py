@@ -39,6 +39,21 @@ def test_each_of_several_samples_is_that_of_its_own_seed(model):
     assert run(f"{command} --top-p 0.001") == run(f"{command} --temperature 0")
 
 
+def test_many_samples_are_cut_into_equal_batches_and_the_first_streams(model, monkeypatch):
+    sizes, made = [], []
+
+    def generate(*arguments, seed, samples=None, **how):
+        sizes.append(samples)
+        for step in range(2):
+            made.append(sys.stdout.getvalue())
+            yield [None if step and i == 1 else 48 + seed + i for i in range(samples)]
+
+    monkeypatch.setattr(jt, "generate", generate)
+    texts = run("sample m --prompt > --samples 35").split("\n" + "-" * 40 + "\n")
+    assert texts == [">" + chr(48 + i) * (1 if i % 18 == 1 else 2) for i in range(35)]
+    assert sizes == [18, 18] and made[:2] == [">", ">0"]
+
+
 def test_a_prompt_comes_from_a_file_or_stdin_however_it_was_saved(model, monkeypatch):
     expected = run(["sample", "m", "--tokens", "5", "--prompt", "Ça\nva"])
     write("prompt", saved := "Ça\r\nva".encode("utf-16"))

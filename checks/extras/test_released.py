@@ -40,7 +40,7 @@ RELEASED = {
         windows(config,tokens,starts_b) batch_starts(step,n_tokens,config,recipe)
         plain_call(config,variables,batch,seed) score(variables,X_bt,Y_bt,config)
         rows_to_score(config,mesh) padded_length(length,config) candidates(logits_v,top_k,top_p)
-        generate(config,variables,prompt,*,top_p,banned) train_and_sample(path)
+        generate(config,variables,prompt,*,top_p,banned,samples,edits) train_and_sample(path)
         Corpus(paths,tokenizer,encoding,*,format_1) Corpus.section(self,start,stop)
     """,
     tpu_utils: """

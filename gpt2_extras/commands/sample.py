@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from inspect import signature
+from itertools import chain, takewhile, tee
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tpu_utils import require
 
@@ -25,6 +29,10 @@ from .using import Using
 
 if TYPE_CHECKING:
     from jax_transformer import Config, Variables
+
+    Model = tuple[Config, Variables, Tokenizer]
+
+_MOST_ROWS, _BATCH_BYTES = 32, 2**30  # in one batch of samples
 
 
 @dataclass(frozen=True)
@@ -53,19 +61,14 @@ class Sampling:
         return self.prompt
 
 
-def continue_text(
-    lesson: Lesson,
-    model: tuple[Config, Variables, Tokenizer],
-    prompt: str,
-    how: Sampling,
-) -> Iterator[str]:
-    """The prompt and its continuation, piece by piece."""
+def _generate(
+    lesson: Lesson, model: Model, prompt: list[int], how: Sampling, **more: int
+) -> Iterator[Any]:
     config, variables, tokenizer = model
-    ids = tokenizer.encode(prompt)
-    more = lesson.generate(
+    return lesson.generate(
         config,
         variables,
-        ids or [tokenizer.start],
+        prompt[-config.n_ctx :] or [tokenizer.start],
         tokens=how.tokens,
         temperature=how.temperature,
         top_k=how.top_k,
@@ -73,21 +76,60 @@ def continue_text(
         seed=how.seed,
         end=tokenizer.end,
         banned=tokenizer.unused(config.n_vocab),
+        **more,
     )
-    return tokenizer.stream(chain(ids, more))
 
 
-def _say_samples(
-    lesson: Lesson, model: tuple[Config, Variables, Tokenizer], prompt: str, how: Sampling
-) -> None:
+def _with_prompt(prompt: str, ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
+    """The prompt in one piece, and then each token. One may end inside a character, which waits."""
+    pieces = chain(
+        [prompt.encode(errors="surrogateescape")], (tokenizer.to_bytes([i]) for i in ids)
+    )
+    return codecs.iterdecode(pieces, "utf-8", "replace")
+
+
+def continue_text(lesson: Lesson, model: Model, prompt: str, how: Sampling) -> Iterator[str]:
+    """The prompt and one continuation, piece by piece."""
+    return _with_prompt(prompt, _generate(lesson, model, model[2].encode(prompt), how), model[2])
+
+
+def _batch_size(lesson: Lesson, config: Config, length: int, samples: int) -> int:
+    """How many samples of `length` tokens to make at once. Equal batches are compiled only once."""
+    if "samples" not in signature(lesson.generate).parameters:  # version 1.1 makes one at a time
+        return 1
+    slots = min(length, config.n_ctx)
+    numbers = 2 * config.n_layer * config.n_embd * slots + 8 * config.n_vocab  # cache and logits
+    if length > config.n_ctx:  # half of the context is then fed at once, with all its scores
+        numbers += 2 * config.n_head * slots**2
+    most = max(1, min(_MOST_ROWS, _BATCH_BYTES // (4 * numbers)))
+    return math.ceil(samples / math.ceil(samples / most))
+
+
+def _samples(
+    lesson: Lesson, model: Model, prompt: list[int], how: Sampling
+) -> Iterator[Iterable[int]]:
+    """The tokens of each sample. The first of a batch comes as it is made, and the others wait."""
+    size = _batch_size(lesson, model[0], len(prompt) + how.tokens, how.samples)
+    for first in range(0, how.samples, size):
+        seeded = replace(how, seed=how.seed + first)
+        if size == 1:
+            yield _generate(lesson, model, prompt, seeded)
+            continue
+        copies = tee(_generate(lesson, model, prompt, seeded, samples=size), size)
+        for row, steps in enumerate(copies[: how.samples - first]):
+            yield takewhile(lambda token: token is not None, map(itemgetter(row), steps))
+
+
+def _say_samples(lesson: Lesson, model: Model, prompt: str, how: Sampling) -> None:
     """Sample i has the seed `how.seed + i`, so each can be made again by itself."""
-    if model[2].ranks and prompt.endswith(" "):
+    tokenizer = model[2]
+    if tokenizer.ranks and prompt.endswith(" "):
         why = "a word's token begins with its space, so a spare one derails the model"
         warn(f"the prompt ends in a space; {why}: leave it off")
-    for i in range(how.samples):
+    for i, ids in enumerate(_samples(lesson, model, tokenizer.encode(prompt), how)):
         if i:
             say("\n" + "-" * 40)
-        say_sampled(continue_text(lesson, model, prompt, replace(how, seed=how.seed + i)))
+        say_sampled(_with_prompt(prompt, ids, tokenizer))
 
 
 def _newest_run() -> Path:
