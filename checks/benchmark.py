@@ -5,6 +5,7 @@
     python checks/benchmark.py tinyshakespeare.txt [ROW ...] [--before CHECKOUT]
 
 Every run is a new process with an empty compilation cache. docs/performance.md explains the rows.
+To time the product on another version of JAX, set JAX_PYTHON to the Python that has it.
 """
 
 import argparse
@@ -17,12 +18,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 _ROOT = Path(__file__).resolve().parent.parent
 _BUNDLED = _ROOT / "data/shakespeare.txt"
-_PROMPT = "Alan Turing theorized that computers would one day become"
 _RECIPE_SHAPE = "--n-layer 4 --n-head 4 --n-embd 128 --n-ctx 64"
 _GPT2_SHAPE = "--n-layer 12 --n-head 12 --n-embd 768 --n-ctx 1024"
 
@@ -49,11 +50,18 @@ class _Result:
         return median(speeds[len(speeds) // 3 :])
 
 
-def _run(*arguments: object, flags: str = "", cache: str = "") -> _Result:
+def _run(
+    *arguments: object, flags: str = "", cache: str = "", checkout: Path = _ROOT, python: str = ""
+) -> _Result:
+    python = python or os.getenv("JAX_PYTHON", sys.executable)
     models = os.getenv("HF_HOME", str(Path.home() / ".cache/huggingface"))
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
-        private = {"XDG_CACHE_HOME": cache or scratch, "HF_HOME": models, "PYTHONPATH": str(_ROOT)}
-        command, start = [sys.executable, *map(str, arguments), *flags.split()], time.monotonic()
+        private = {
+            "XDG_CACHE_HOME": cache or scratch,
+            "HF_HOME": models,
+            "PYTHONPATH": str(checkout),
+        }
+        command, start = [python, *map(str, arguments), *flags.split()], time.monotonic()
         process = subprocess.Popen(
             command, cwd=scratch, env=os.environ | private, stdout=subprocess.PIPE, stderr=errors
         )
@@ -71,7 +79,7 @@ def _ours(*arguments: object, flags: str = "", cache: str = "") -> _Result:
 
 
 def _peer(*arguments: object, flags: str = "") -> _Result:
-    return _run(_ROOT / "checks/torch_peer.py", *arguments, flags=flags)
+    return _run(_ROOT / "checks/torch_peer.py", *arguments, flags=flags, python=sys.executable)
 
 
 def _compare(
@@ -150,66 +158,57 @@ def _gpt2_folder() -> str:
     return _run("-c", where).lines[-1][1].strip()
 
 
-def _decoding_speed(how: str) -> float:
-    """Tokens a second over 125 tokens, once the programs are compiled."""
-    script = f"""
-import time, jax_transformer as jt
-config, variables, tokenizer = jt.load_model("gpt2")
-tokens = jt.generate(config, variables, tokenizer.encode({_PROMPT!r}), tokens=128, {how})
-times = [time.monotonic() for _ in tokens][2:]
-print((len(times) - 1) / (times[-1] - times[0]), "tokens/s")
-"""
-    return _run("-c", script).speed()
+def _timed(work: str, checkout: Path = _ROOT) -> float:
+    return _run(_ROOT / "checks/timed_gpt2.py", work, checkout=checkout).speed()
 
 
 def _llama(_: Path) -> None:
-    """GPT-2 124M with top-k 40, against llama.cpp in float32 and with 8-bit weights."""
+    """GPT-2 124M against llama.cpp in float32: one sample, and eight at once."""
     if not shutil.which("llama-completion"):
         print("not measured: llama.cpp's programs are not on the PATH")
         return
+    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
-    def peer(model: str) -> float:
-        threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        flags = f"-t {threads} -n 126 --top-k 40 --top-p 1 --min-p 0 --ignore-eos -no-cnv --perf"
-        command = ["llama-completion", "-m", model, "-p", _PROMPT, *flags.split()]
-        said = subprocess.run(command, capture_output=True, check=True).stderr.decode()
-        sampling, (decoding, count) = (
-            re.findall(r"sampling time = *([\d.]+) ms", said)[0],
-            re.findall(r": +eval time = *([\d.]+) ms / *(\d+)", said)[0],
-        )
+    def run(program: str, model: str, flags: str) -> str:
+        command = [program, "-m", model, "-t", str(threads), *flags.split()]
+        done = subprocess.run(command, capture_output=True, check=True)
+        return (done.stdout + done.stderr).decode(errors="replace")
+
+    def one(model: str) -> float:
+        flags = "-p Alan -n 120 --top-k 40 --top-p 1 --min-p 0 --ignore-eos -no-cnv --perf"
+        said = run("llama-completion", model, flags)
+        sampling = re.findall(r"sampling time = *([\d.]+) ms", said)[0]
+        decoding, count = re.findall(r": +eval time = *([\d.]+) ms / *(\d+)", said)[0]
         return 1000 * int(count) / (float(decoding) + float(sampling))
+
+    def eight(model: str) -> float:
+        said = run(
+            "llama-batched-bench", model, "-c 2048 -npp 8 -ntg 120 -npl 8 --output-format jsonl"
+        )
+        return float(re.findall(r'"speed_tg": ([\d.]+)', said)[0])
 
     with tempfile.TemporaryDirectory() as scratch:
         exact, small = f"{scratch}/f32.gguf", f"{scratch}/q8.gguf"
-        _run(_ROOT / "checks/to_gguf.py", _gpt2_folder(), exact)
+        _run(_ROOT / "checks/to_gguf.py", _gpt2_folder(), exact, python=sys.executable)
+        _compare("one sample, tokens/s", lambda: _timed("one"), lambda: one(exact))
+        _compare("eight samples, tokens/s", lambda: _timed("eight"), lambda: eight(exact))
         subprocess.run(["llama-quantize", exact, small, "Q8_0"], capture_output=True, check=True)
-        _compare("tokens/s, float32", lambda: _decoding_speed("top_k=40"), lambda: peer(exact))
-        print(f"tokens/s, peer with 8-bit weights: {median(peer(small) for _ in range(3)):.1f}")
+        print(f"the peer with 8-bit weights: one {one(small):.1f}, eight {eight(small):.1f}")
 
 
-def _sampling(_: Path) -> None:
-    """GPT-2 124M against transformers: steady greedy decoding, then a whole `sample` command."""
+def _transformers(_: Path) -> None:
+    """GPT-2 124M against transformers: a prompt of 520 tokens, scoring, and a fine-tuning step."""
     folder = _gpt2_folder()
-    prompt, memory = ("--prompt", _PROMPT), []
 
-    def whole() -> float:
-        run = _ours("sample", "gpt2", *prompt, flags="--tokens 40")
-        memory.append(run.gigabytes)
-        return run.seconds
+    def theirs(work: str) -> float:
+        return _peer(work, folder).speed()
 
-    _compare(
-        "decoding, tokens/s",
-        lambda: _decoding_speed("temperature=0"),
-        lambda: _peer("sample", folder, *prompt, flags="--tokens 128").speed(),
-    )
-    _compare(
-        "sample gpt2 --tokens 40, seconds", whole, lambda: _peer("sample", folder, *prompt).seconds
-    )
-    print(f"sample gpt2 --tokens 40: {max(memory):.2f} GB")
+    for work in "prompt", "score", "tune":
+        _compare(f"{work}, tokens/s", partial(_timed, work), partial(theirs, work))
 
 
 def _against(before: Path, text: Path) -> None:
-    """Start-up, and steady steps with short and long contexts, against another checkout."""
+    """Start-up, training steps, and GPT-2's sampling and scoring, against another checkout."""
     program, short = before / "jax_transformer.py", "--preset quick --steps 10"
     _compare(
         f"seconds, {short}",
@@ -227,6 +226,8 @@ def _against(before: Path, text: Path) -> None:
 
     steps("--steps 300 --log-every 20 --eval-tokens 2")
     steps("--n-layer 1 --n-ctx 1024 --batch-size 2 --steps 60 --log-every 5 --eval-tokens 2")
+    for work in "one", "prompt", "score", "tune":
+        _compare(f"GPT-2, {work}, tokens/s", partial(_timed, work), partial(_timed, work, before))
 
 
 def _batches(text: Path) -> None:
@@ -302,7 +303,7 @@ def _accelerator(text: Path) -> None:
 
 
 def _main() -> None:
-    every = [_limits, _recipes, _texts, _step, _compiled, _batches, _sampling, _llama, _growth]
+    every = [_llama, _transformers, _limits, _recipes, _texts, _step, _compiled, _batches, _growth]
     every += [_finetune, _accelerator]
     rows = {row.__name__[1:]: row for row in every}
     parser = argparse.ArgumentParser(

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -59,36 +59,41 @@ def _train(flags: argparse.Namespace) -> None:
     print(f"val_loss {total / len(held_out):.4f}")
 
 
-def _sample(flags: argparse.Namespace) -> None:
-    model = GPT2LMHeadModel.from_pretrained(flags.source, activation_function="gelu_pytorch_tanh")
-    tokenizer, times = AutoTokenizer.from_pretrained(flags.source), []
-
-    class Clock:
-        def put(self, tokens: Any = None) -> None:
-            times.append(time.monotonic())
-
-        end = put
-
-    ids = torch.tensor([tokenizer.encode(flags.prompt)], device=_DEVICE)
-    with torch.inference_mode():
-        output = model.to(_DEVICE).generate(
-            ids, max_new_tokens=flags.tokens, do_sample=False, streamer=Clock()
-        )
-    print(tokenizer.decode(output[0]))
-    print(f"{1 / np.median(np.diff(times[3:-1])):.1f} tokens/s")
+def _on_gpt2(flags: argparse.Namespace) -> None:
+    """The work of timed_gpt2.py."""
+    plain = dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    model = GPT2LMHeadModel.from_pretrained(
+        flags.source, activation_function="gelu_pytorch_tanh", **plain
+    ).to(_DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    tokens, times = 520 if flags.command == "prompt" else 1024, []
+    ids = torch.randint(50000, (1, tokens), device=_DEVICE)
+    for _ in range(6):
+        with torch.inference_mode(flags.command != "tune"):
+            if flags.command == "prompt":
+                result = model.generate(ids, max_new_tokens=1)[0, -1]
+            else:
+                result = model(ids, labels=ids, use_cache=False).loss
+        if flags.command == "tune":
+            result.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        result.item()
+        times.append(time.monotonic())
+    print(f"{tokens / np.median(np.diff(times[1:])):.1f} tokens/s")
 
 
 def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["train", "sample"])
+    parser.add_argument("command", choices=["train", "prompt", "score", "tune"])
     parser.add_argument("source", type=Path, help="the text, or the model's folder")
-    parser.add_argument("--prompt")
     parser.add_argument("--compile", action="store_true")
-    numbers = {"n-layer": 4, "n-head": 4, "n-embd": 128, "n-ctx": 64, "n-vocab": 0, "tokens": 40}
+    numbers = {"n-layer": 4, "n-head": 4, "n-embd": 128, "n-ctx": 64, "n-vocab": 0}
     for name, default in (numbers | {"batch-size": 12, "steps": 2000, "log-every": 100}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     flags = parser.parse_args()
-    (_train if flags.command == "train" else _sample)(flags)
+    (_train if flags.command == "train" else _on_gpt2)(flags)
 
 
 if __name__ == "__main__":
