@@ -576,10 +576,10 @@ def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
     """In sampling, put the new keys or values after the old, and return them all."""
     if cx.cache is None:
         return new_bhtk
-    B, H, T, K = new_bhtk.shape
-    new = new_bhtk.reshape(B * H, T, K)  # a cache has the heads of one row after another's
+    B, H, _, K = new_bhtk.shape
+    new = new_bhtk[0] if B == 1 else new_bhtk  # with an axis b of 1, XLA would copy the cache
     old = cx.cache.get(cx.path + name, new)  # none yet: `empty_cache` wants only the shapes
-    cx.cache[cx.path + name] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=1)
+    cx.cache[cx.path + name] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=-2)
     return cx.cache[cx.path + name].reshape(B, H, -1, K)
 
 
@@ -692,7 +692,7 @@ def generate(
             output, cache = decode_step(variables, cache, X_bt, start, T, config)
         logits_bv = np.array(output, np.float64).reshape(B, -1)
         if B < rows:  # the prompt was fed only once, for all rows
-            cache = {path: jnp.concatenate([A] * rows) for path, A in cache.items()}
+            cache = {path: A[None].repeat(rows, axis=0) for path, A in cache.items()}
             logits_bv = logits_bv.repeat(rows, axis=0)
 
         require(np.isfinite(logits_bv).all(), "the model's logits are not finite: it is damaged")

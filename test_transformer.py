@@ -755,6 +755,16 @@ def test_each_of_several_samples_is_that_of_its_own_seed_and_stays_ended():
     assert list(draw(seed=5, end=end, samples=1)) == [[token] for token in alone[0]]
 
 
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_step_of_sampling_makes_no_copy_of_the_cache(rows):
+    config = replace(ONE_LAYER, n_ctx=2048, n_embd=128)
+    cache = jt.empty_cache(config, config.n_ctx)
+    cache = {path: jnp.stack([A] * rows) if rows > 1 else A for path, A in cache.items()}
+    X_bt = np.ones((rows, 1), np.int32)
+    step = jt.decode_step.lower(random_variables(config), cache, X_bt, 0, 1, config).compile()
+    assert step.memory_analysis().temp_size_in_bytes < cache["h.0.attn.keys"].nbytes
+
+
 def test_edits_steer_samples_as_they_would_with_no_cache():
     W, direction_d = random_variables(), np.linspace(-2, 2, TINY.n_embd)
     edits = {
