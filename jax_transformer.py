@@ -608,11 +608,12 @@ def empty_cache(config: Config, slots: int) -> Cache:
 
 @partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def decode_step(
-    variables: Variables, cache: Cache, X_bt: Array, start: int, length: int, config: Config
+    variables: Variables, cache: Cache, X_bt: Array, start: int | None, length: int, config: Config
 ) -> tuple[Array, Cache]:
     """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
 
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
+    A `start` of None means 0. Unlike a number, jit can see it, and skip that future in a prompt.
     """
     require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
@@ -621,8 +622,9 @@ def decode_step(
     def watch(path: str, X: Array) -> Array:  # only the last token's logits are wanted
         return last(X)[:, None] if path == "final" else X
 
-    cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
-    cx = replace(cx, watch=watch, shortcuts=Shortcuts(trusting=jax.default_backend() == "cpu"))
+    shortcuts = Shortcuts(blocked=start is None, trusting=jax.default_backend() == "cpu")
+    cx = VariableContext(replace(config, remat=False), variables, cache=cache, watch=watch)
+    cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts)
     logits_bv = last(transformer(cx, X_bt))
     return logits_bv if len(X_bt) > 1 else logits_bv[0], cache
 
@@ -689,7 +691,8 @@ def generate(
             output = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
         else:
             X_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
-            output, cache = decode_step(variables, cache, X_bt, start, T, config)
+            at = start if T == 1 else None  # more than one token is a prompt, and starts at 0
+            output, cache = decode_step(variables, cache, X_bt, at, T, config)
         logits_bv = np.array(output, np.float64).reshape(B, -1)
         if B < rows:  # the prompt was fed only once, for all rows
             cache = {path: A[None].repeat(rows, axis=0) for path, A in cache.items()}

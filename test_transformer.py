@@ -687,13 +687,13 @@ def test_evaluation_weighs_every_target_alike(monkeypatch):
 # ---- Sampling ------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("n_ctx, prompt", [(16, 5), (300, 270)])
-def test_cached_logits_equal_uncached(n_ctx, prompt):
+@pytest.mark.parametrize("n_ctx, prompt, start", [(16, 5, 0), (300, 270, None)])
+def test_cached_logits_equal_uncached(n_ctx, prompt, start):
     config = replace(TINY, n_ctx=n_ctx)
     W, (X_bt, _) = random_variables(config), random_batch(1, n_ctx)
     expected = np.asarray(forward(config, W, X_bt)[0])
     padded = np.where(np.arange(n_ctx) < prompt, X_bt, 0)
-    logits, cache = jt.decode_step(W, jt.empty_cache(config, n_ctx), padded, 0, prompt, config)
+    logits, cache = jt.decode_step(W, jt.empty_cache(config, n_ctx), padded, start, prompt, config)
     for t in range(prompt, n_ctx):
         close(logits, expected[t - 1])
         logits, cache = jt.decode_step(W, cache, X_bt[:, t : t + 1], t, 1, config)
