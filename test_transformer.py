@@ -755,6 +755,7 @@ def test_each_of_several_samples_is_that_of_its_own_seed_and_stays_ended():
     assert list(draw(seed=5, end=end, samples=1)) == [[token] for token in alone[0]]
 
 
+@gpt2
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_step_of_sampling_makes_no_copy_of_the_cache(rows):
     config = replace(ONE_LAYER, n_ctx=2048, n_embd=128)
