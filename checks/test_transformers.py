@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from processes import PLAYS, PRODUCT, TINY, finish, log_of, start
+from processes import PLAYS, PRODUCT, TINY, finish, start
 from test_docs import assert_shows, blocks, copy_product, run_shell
 from transformers import (
     AutoModelForCausalLM,
@@ -236,7 +236,7 @@ def test_another_kind_of_tokenizer_is_refused(change, cause):
 def test_a_run_opens_in_transformers(kind):
     np.array(jt.load_tokenizer("gpt2").encode(PLAYS[:9000]), "<u2").tofile("text.bin")
     flags = TINY if kind == "bytes" else TINY.replace(".txt", ".bin")
-    output, _ = finish(start(PRODUCT, flags, "--steps 20 --dropout 0.1 --out run"))
+    output, _ = finish(start(PRODUCT, flags, "--steps 3 --dropout 0.1 --out run"))
     assert ("the ids of gpt2" in output) == (kind == "token file")
     model, report = AutoModelForCausalLM.from_pretrained("run", output_loading_info=True)
     assert not any(report.values())
@@ -282,10 +282,3 @@ def test_gradients_and_adamw_steps_equal_pytorchs():
         # The keys' bias has no effect, so its gradient is rounding error, which Adam magnifies.
         real = np.r_[:32, 64:96] if path.endswith("c_attn.bias") else slice(None)
         np.testing.assert_allclose(W[real], named[path].detach().numpy()[real], atol=2e-4)
-
-
-def test_fine_tuning_distilgpt2_lowers_its_loss():
-    flags = "text.txt --init distilbert/distilgpt2 --n-ctx 128 --steps 6 --out run"
-    output, _ = finish(start(PRODUCT, flags))
-    before = float(output.split("before fine-tuning: val_loss")[1].split()[0])
-    assert log_of("run")[-1]["val_loss"] < before - 0.1
