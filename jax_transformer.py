@@ -358,7 +358,7 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
 
 
 class Shortcuts(NamedTuple):
-    """Faster ways to nearly the same numbers. Only the compiled functions below take any."""
+    """Faster ways to nearly the same numbers. Only the functions of part two take any."""
 
     blocked: bool = False  # call `attention` on a few queries at a time
     flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
@@ -732,7 +732,8 @@ def activations(
     if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
         X_bt = _checked(config, X_bt)
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
-    transformer(replace(cx, watch=watch), X_bt)
+    shortcuts = Shortcuts(trusting=jax.default_backend() == "cpu")
+    transformer(replace(cx, watch=watch, shortcuts=shortcuts), X_bt)
     require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
     return found
 
