@@ -103,6 +103,13 @@ def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save
     assert "Traceback" not in errors and "stack trace" not in errors
 
 
+def test_a_pod_whose_reader_leaves_ends_without_waiting():
+    hosts = pod(*[f"{TINY} --steps 1000000 --log-every 1 --out run"] * 2)
+    wait_for_line(hosts[0], "devices")
+    hosts[0].stdout.close()  # as `| head` does
+    assert hosts[0].wait(100) == 141 and hosts[1].wait(100) != 0
+
+
 def test_a_host_that_turns_out_to_be_alone_gives_up_the_port_and_takes_sigterm(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("cache"))
     address = free_address()

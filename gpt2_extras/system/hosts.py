@@ -203,6 +203,11 @@ def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
     try:
         yield
         from_all_hosts(None)  # a host that finished early would seem lost
+    except (BrokenPipeError, KeyboardInterrupt) as error:
+        if jax.distributed.is_initialized() and host_count() > 1:
+            # Only this host stops, and an ordinary exit would wait five minutes for the others.
+            os._exit(141 if isinstance(error, BrokenPipeError) else 130)
+        raise
     except (RuntimeError, ValueError) as error:
         if host_count() > 1 and re.search(_BROKEN_LINK, str(error)):
             try:
