@@ -4,16 +4,11 @@ import os
 import signal
 from pathlib import Path
 
-import jax
 import pytest
 from processes import PLAYS, kill_all
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-jax.config.update("jax_platforms", "cpu")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-if shared := os.getenv("CHECKS_CACHE"):  # tests inside this process share compiled programs too
-    jax.config.update("jax_compilation_cache_dir", f"{shared}/jax_transformer")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # A background job or nohup ignores these signals, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):
