@@ -138,8 +138,8 @@ def dense(cx: VariableContext, X: Array, n_out: int, residual: bool = False) -> 
     std = cx.config.init_std / math.sqrt(2 * cx.config.n_layer if residual else 1)
     weight = cx.get_variable("weight", (X.shape[-1], n_out), std=std)
     bias = cx.get_variable("bias", (n_out,))
-    rows = X.reshape(-1, X.shape[-1]) if cx.shortcuts.flat else X  # for now, read this as X
-    product = (rows @ weight.astype(X.dtype)).reshape(*X.shape[:-1], n_out)
+    matmul = _flat_matmul if cx.shortcuts.flat else jnp.matmul  # for now, read this as jnp.matmul
+    product = matmul(X, weight.astype(X.dtype))
     return (product + bias).astype(X.dtype)  # added in float32: the bias's gradient is a long sum
 
 
@@ -364,6 +364,15 @@ class Shortcuts(NamedTuple):
     flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
     trusting: bool = False  # a CPU's float32 is exact anyway, and can be slower if we insist
+
+
+def _flat_matmul(X: Array, weight: Array) -> Array:
+    """X @ weight, in the forms that suit a CPU."""
+    if X.size == X.shape[-1]:  # one token: with the weight first, JAX 0.12 samples a fifth faster
+        product = jnp.tensordot(weight, X.ravel(), axes=(0, 0))
+    else:
+        product = X.reshape(-1, X.shape[-1]) @ weight
+    return product.reshape(*X.shape[:-1], -1)
 
 
 def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
@@ -622,7 +631,8 @@ def decode_step(
     def watch(path: str, X: Array) -> Array:  # only the last token's logits are wanted
         return last(X)[:, None] if path == "final" else X
 
-    shortcuts = Shortcuts(blocked=start is None, trusting=jax.default_backend() == "cpu")
+    on_cpu = jax.default_backend() == "cpu"
+    shortcuts = Shortcuts(blocked=start is None, flat=on_cpu, trusting=on_cpu)
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, watch=watch)
     cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts)
     logits_bv = last(transformer(cx, X_bt))
