@@ -20,7 +20,7 @@ _PLAYS = Path(__file__).resolve().parent.parent / "data/shakespeare.txt"
 def _work(name: str) -> tuple[Iterator[Any], int]:
     """Something that yields after each piece of the work, and the tokens in a piece."""
     config, variables, tokenizer = jt.load_model("gpt2")
-    ids = np.array(tokenizer.encode(_PLAYS.read_text()[5000:25000]))
+    ids: Any = np.array(tokenizer.encode(_PLAYS.read_text()[5000:25000]))
     if name == "one":
         return jt.generate(config, variables, ids[:8], tokens=120, top_k=40), 1
     if name == "eight":
