@@ -364,6 +364,7 @@ class Shortcuts(NamedTuple):
     flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
     trusting: bool = False  # a CPU's float32 is exact anyway, and can be slower if we insist
+    forgetful: bool = False  # redo attention for the gradient: on a CPU, faster than keeping it
 
 
 def _flat_matmul(X: Array, weight: Array) -> Array:
@@ -382,7 +383,10 @@ def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk:
     for first in range(0, Q_bhtk.shape[2], size):
         last = first + size
         Q, K, V = Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]
-        blocks.append(attention(replace(cx, start=first), Q, K, V))
+        attend: Callable[..., Array] = partial(attention, replace(cx, start=first))
+        if cx.shortcuts.forgetful:
+            attend = jax.checkpoint(attend)
+        blocks.append(attend(Q, K, V))
     return jnp.concatenate(blocks, axis=2)
 
 
@@ -407,7 +411,8 @@ def loss_and_gradients(
     state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh
 ) -> tuple[Array, Variables]:
     """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
-    shortcuts = Shortcuts(blocked=True, flat=mesh.devices.flat[0].platform == "cpu", rounded=True)
+    on_cpu, is_long = mesh.devices.flat[0].platform == "cpu", batch[0].shape[1] > 256
+    shortcuts = Shortcuts(blocked=True, flat=on_cpu, rounded=True, forgetful=on_cpu and is_long)
 
     def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
         key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask

@@ -217,7 +217,8 @@ def test_shortcuts_change_neither_the_loss_nor_its_gradient():
     def gradient(W, shortcuts):
         return jt.gradient(VariableContext(config, W, shortcuts=shortcuts), *batch)
 
-    jax.tree.map(close, gradient(W, jt.Shortcuts(True, True, True)), gradient(W, jt.Shortcuts()))
+    every = jt.Shortcuts(*[True] * len(jt.Shortcuts._fields))
+    jax.tree.map(close, gradient(W, every), gradient(W, jt.Shortcuts()))
 
 
 def test_dropout_keeps_the_mean_and_differs_by_row_and_place():
