@@ -257,7 +257,7 @@ def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
 
 
 def surprises(cx: VariableContext, X_bt: Array, Y_bt: Array) -> Array:
-    """What we measure. Every score comes from here, whatever you do to `loss`."""
+    """What we measure. Every score comes from here. Training does not: it lowers `loss`."""
     return cross_entropy(transformer(cx, X_bt), Y_bt)
 
 
@@ -361,7 +361,7 @@ class Shortcuts(NamedTuple):
     """Faster ways to nearly the same numbers. Only the functions of part two take any."""
 
     blocked: bool = False  # call `attention` on a few queries at a time
-    flat: bool = False  # join the axes b and t in products: faster on a CPU, slower on a TPU
+    flat: bool = False  # multiply with `_flat_matmul`: faster on a CPU, slower on a TPU
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
     trusting: bool = False  # a CPU's float32 is exact anyway, and can be slower if we insist
     forgetful: bool = False  # redo attention for the gradient: on a CPU, faster than keeping it
@@ -377,7 +377,10 @@ def _flat_matmul(X: Array, weight: Array) -> Array:
 
 
 def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """Half of all scores lie in the masked future. Give a block of queries no key past its last."""
+    """Half of all scores lie in the masked future. Give a block of queries no key past its last.
+
+    This relies on the causal mask. If you let `attention` look ahead, it stops at a block's end.
+    """
     size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
     blocks = []
     for first in range(0, Q_bhtk.shape[2], size):
@@ -411,7 +414,8 @@ def loss_and_gradients(
     state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh
 ) -> tuple[Array, Variables]:
     """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
-    on_cpu, is_long = mesh.devices.flat[0].platform == "cpu", batch[0].shape[1] > 256
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
     shortcuts = Shortcuts(blocked=True, flat=on_cpu, rounded=True, forgetful=on_cpu and is_long)
 
     def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
@@ -627,7 +631,8 @@ def decode_step(
     """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
 
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
-    A `start` of None means 0. Unlike a number, jit can see it, and skip that future in a prompt.
+    A `start` of None means 0. jit hides a number's value but not a None, so with None we know that
+    this is a prompt, and can use `blocked_attention`.
     """
     require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
@@ -640,7 +645,7 @@ def decode_step(
     shortcuts = Shortcuts(blocked=start is None, flat=on_cpu, trusting=on_cpu)
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, watch=watch)
     cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts)
-    logits_bv = last(transformer(cx, X_bt))
+    logits_bv = last(transformer(cx, X_bt))  # `watch` has left one position, and "clip" takes it
     return logits_bv if len(X_bt) > 1 else logits_bv[0], cache
 
 
@@ -692,7 +697,7 @@ def generate(
     """Yield the tokens that follow `prompt`. With `samples`, yield lists, with None once ended."""
     rows = 1 if samples is None else samples
     require(temperature >= 0 and rows > 0, "temperature must be at least 0, and samples at least 1")
-    ids = [token if isinstance(token, str) else int(token) for token in prompt]
+    ids = [token if isinstance(token, str) else int(token) for token in prompt]  # a str is refused
     new_bt = _checked(config, ids or [end], ndim=1)[None, -config.n_ctx :]
     text_bt, start, ended = new_bt.repeat(rows, axis=0), 0, set()
     rngs = [np.random.default_rng([seed + i, _SAMPLE]) for i in range(rows)]
