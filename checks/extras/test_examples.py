@@ -154,15 +154,20 @@ def test_what_is_held_out_owes_nothing_to_the_order_and_has_no_copy_in_training(
     assert sorted(split(lines[::-1] + lines)[1]) == sorted(val + val)
 
 
-def test_memory_goes_with_the_tokens_and_not_with_the_longest():
-    write("many.txt", "abc\n" * 20_000 + "x" * 1000)
+def peak_of_reading(name, template):
+    """In bytes."""
     tracemalloc.start()
-    found = read_examples(
-        [Source(Path("many.txt"))], Template("{line}"), jt.Tokenizer(), "utf-8", 1024
-    )
+    read_examples([Source(Path(name))], Template(template), jt.Tokenizer(), "utf-8", 2**16)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found.width == 1001 and peak < 150 * len(found)
+    return peak
+
+
+def test_memory_goes_with_the_tokens_and_not_with_the_longest():
+    """Padding every row to the longest would take 100 MB."""
+    write("short.txt", "abc\n" * 5000 + "x")
+    write("long.txt", "abc\n" * 5000 + "x" * 10_000)
+    assert peak_of_reading("long.txt", "{line}") < 3 * peak_of_reading("short.txt", "{line}")
 
 
 def test_eval_scores_the_answers_alone_and_counts_what_is_too_long(model, capsys):
