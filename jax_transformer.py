@@ -2,10 +2,8 @@
 
     python jax_transformer.py my.txt     train on a text, and sample; --help lists the rest
 
-It needs only tpu_utils.py. The folder gpt2_extras adds flags, saving and OpenAI's weights.
-
-    Part one, what GPT-2 is:   1 variables, 2 the model, 3 learning. You can stop there.
-    Part two, making it run:   4 the step, 5 the loop, 6 sampling, 7 looking inside, 8 the whole job
+Part one, what GPT-2 is, needs only jax and numpy: cut it off, and call `simplest_run`.
+Part two, making it run, needs tpu_utils.py. gpt2_extras adds flags, saves and OpenAI's weights.
 
 An array's name ends in its axes (a style, like the variable context, from joschu's jax-exp):
 
@@ -16,26 +14,28 @@ An array's name ends in its axes (a style, like the variable context, from josch
 
 import math
 import sys
-import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
-
-import tpu_utils
-from tpu_utils import UserError, require  # require(ok, message) raises UserError unless ok
 
 # ==== PART ONE: WHAT GPT-2 IS ====================================================================
 # ---- 1. Variables -------------------------------------------------------------------------------
+
+assert sys.version_info >= (3, 10), "this Python is too old: install 3.10 or later"
+UserError: Any = ValueError  # for bad input, as opposed to a bug
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ _INIT, _DATA, _DROPOUT, _SAMPLE = range(4)
 
 
 @dataclass(frozen=True)
-class VariableContext:
+class Context:
     """The weights, and where in the model we are. Every layer takes one, as `cx`.
 
     JAX transforms pure functions: all that they read comes in as an argument. So the weights live
@@ -77,18 +77,13 @@ class VariableContext:
     """
 
     config: Config
-    variables: Variables = field(default_factory=dict)
+    variables: Variables = field(default_factory=dict, repr=False)  # too many to print
     seed: int | None = None
     path: str = ""
     key_b: Array | None = None  # in training, a random key (a seed, to JAX) for each row's dropout
+    start = 0  # the position of the first token that the model is given
 
-    # Hooks for part two. They do nothing unless they are set, so ignore them for now.
-    cache: "Cache | None" = None  # what attention remembers of earlier tokens
-    start: Array | int = 0  # how many tokens come before those that we are given
-    watch: Callable[[str, Array], Array] | None = None  # is shown each `mark`
-    shortcuts: "Shortcuts" = field(default_factory=lambda: Shortcuts())
-
-    def scope(self, name: str) -> "VariableContext":
+    def scope(self, name: str) -> "Context":
         """The same variables, seen from one level further in."""
         return replace(self, path=f"{self.path}{name}.")
 
@@ -108,8 +103,19 @@ class VariableContext:
         return jax.device_put(W) if isinstance(W, np.ndarray) else W  # from NumPy to the device
 
     def mark(self, name: str, X: Array) -> Array:
-        """Return X. This hook, too, is for later: `activations` can fetch X or replace it."""
-        return X if self.watch is None else self.watch(self.path + name, X)
+        """Give X a name, by which a subclass can show it or replace it."""
+        return X
+
+    def attend(self, attention: Callable[..., Array], Q: Array, K: Array, V: Array) -> Array:
+        """Call `attention`. A subclass can do that in pieces, or add earlier keys and values."""
+        return attention(self, Q, K, V)
+
+    def precision(self) -> str:
+        """Of products. Unless told, TPUs and recent GPUs round float32 before they multiply."""
+        return "highest" if self.config.dtype == "float32" else "default"
+
+    def logits_dtype(self) -> str:
+        return "float32"
 
 
 # ---- 2. The model -------------------------------------------------------------------------------
@@ -122,7 +128,7 @@ def gelu(X: Array) -> Array:
     return 0.5 * X * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (X + 0.044715 * X**3)))
 
 
-def norm(cx: VariableContext, X_btd: Array) -> Array:
+def norm(cx: Context, X_btd: Array) -> Array:
     """Layer norm: give each position mean 0 and variance 1, then a learned gain and bias."""
     gain_d = cx.get_variable("weight", X_btd.shape[-1:], mean=1.0)
     bias_d = cx.get_variable("bias", X_btd.shape[-1:])
@@ -132,18 +138,17 @@ def norm(cx: VariableContext, X_btd: Array) -> Array:
     return (unit_btd * gain_d + bias_d).astype(X_btd.dtype)
 
 
-def dense(cx: VariableContext, X: Array, n_out: int, residual: bool = False) -> Array:
+def dense(cx: Context, X: Array, n_out: int, residual: bool = False) -> Array:
     """X @ weight + bias, along the last axis."""
     # 2 * n_layer `residual` outputs get added up. Start each smaller, and the sum stays in scale.
     std = cx.config.init_std / math.sqrt(2 * cx.config.n_layer if residual else 1)
     weight = cx.get_variable("weight", (X.shape[-1], n_out), std=std)
     bias = cx.get_variable("bias", (n_out,))
-    matmul = _flat_matmul if cx.shortcuts.flat else jnp.matmul  # for now, read this as jnp.matmul
-    product = matmul(X, weight.astype(X.dtype))
+    product = X @ weight.astype(X.dtype)
     return (product + bias).astype(X.dtype)  # added in float32: the bias's gradient is a long sum
 
 
-def dropout(cx: VariableContext, X: Array) -> Array:
+def dropout(cx: Context, X: Array) -> Array:
     """In training, zero some entries at random, and scale up the rest to keep the mean."""
     if cx.key_b is None or cx.config.dropout == 0:
         return X
@@ -151,13 +156,13 @@ def dropout(cx: VariableContext, X: Array) -> Array:
 
     def on_one_row(key: Array, row: Array) -> Array:
         # A mask for each scope. For a second dropout in one scope, pass it cx.scope("another").
-        key = tpu_utils.fold_key(key, cx.path)
+        key = jax.random.fold_in(key, np.uint32(zlib.crc32(cx.path.encode())))
         return jnp.where(jax.random.bernoulli(key, keep, row.shape), row / keep, 0)
 
     return jax.vmap(on_one_row)(cx.key_b, X)  # vmap: a loop over the first axis, done at once
 
 
-def attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
+def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
     """softmax(Q K' / sqrt(k)) V: a query takes a mean of the values, weighted by their keys."""
     Q_bhtk = Q_bhtk / math.sqrt(Q_bhtk.shape[-1])
     scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk, K_bhsk).astype(jnp.float32)
@@ -177,38 +182,33 @@ def _split_heads(X_btd: Array, n_head: int) -> Array:
     return X_btd.reshape(B, T, n_head, D // n_head).swapaxes(1, 2)
 
 
-def attn(cx: VariableContext, X_btd: Array) -> Array:
+def attn(cx: Context, X_btd: Array) -> Array:
     """Each head asks its own question of the earlier positions, and the answers are mixed."""
     B, T, D = X_btd.shape
     Q_btd, K_btd, V_btd = jnp.split(dense(cx.scope("c_attn"), X_btd, 3 * D), 3, axis=-1)
     Q_bhtk = cx.mark("queries", _split_heads(Q_btd, cx.config.n_head))
     K_bhtk = cx.mark("keys", _split_heads(K_btd, cx.config.n_head))
     V_bhtk = cx.mark("values", _split_heads(V_btd, cx.config.n_head))
-    K_bhsk = _remember(cx, "keys", K_bhtk)  # for now, read this as K_bhsk = K_bhtk
-    V_bhsk = _remember(cx, "values", V_bhtk)
-    attend = blocked_attention if cx.shortcuts.blocked else attention  # and this as `attention`
-    A_bhtk = cx.mark("heads", attend(cx, Q_bhtk, K_bhsk, V_bhsk))
+    A_bhtk = cx.mark("heads", cx.attend(attention, Q_bhtk, K_bhtk, V_bhtk))
     A_btd = A_bhtk.swapaxes(1, 2).reshape(B, T, D)
     return cx.mark("output", dropout(cx, dense(cx.scope("c_proj"), A_btd, D, residual=True)))
 
 
-def mlp(cx: VariableContext, X_btd: Array) -> Array:
+def mlp(cx: Context, X_btd: Array) -> Array:
     """Each position on its own: widen by four, bend, and come back."""
     D = X_btd.shape[-1]
     H_btf = cx.mark("hidden", gelu(dense(cx.scope("c_fc"), X_btd, 4 * D)))
     return cx.mark("output", dropout(cx, dense(cx.scope("c_proj"), H_btf, D, residual=True)))
 
 
-def block(cx: VariableContext, X_btd: Array) -> Array:
+def block(cx: Context, X_btd: Array) -> Array:
     """Positions talk to each other, then each thinks alone. Both add to X, the residual stream."""
-    with jax.named_scope(cx.path + "attn"):  # a label in profiles, nothing more
-        X_btd = X_btd + attn(cx.scope("attn"), norm(cx.scope("ln_1"), X_btd))
-    with jax.named_scope(cx.path + "mlp"):
-        X_btd = X_btd + mlp(cx.scope("mlp"), norm(cx.scope("ln_2"), X_btd))
+    X_btd = X_btd + attn(cx.scope("attn"), norm(cx.scope("ln_1"), X_btd))
+    X_btd = X_btd + mlp(cx.scope("mlp"), norm(cx.scope("ln_2"), X_btd))
     return cx.mark("residual", X_btd)
 
 
-def embed(cx: VariableContext, X_bt: Array) -> Array:
+def embed(cx: Context, X_bt: Array) -> Array:
     """The embedding: a vector for each token, plus one for where it stands."""
     config, T = cx.config, X_bt.shape[1]
     require(T <= config.n_ctx, f"{T} tokens do not fit a context of {config.n_ctx}")
@@ -219,23 +219,21 @@ def embed(cx: VariableContext, X_bt: Array) -> Array:
     return cx.mark("embedding", dropout(cx, X_btd.astype(config.dtype)))
 
 
-def unembed(cx: VariableContext, X_btd: Array) -> Array:
+def unembed(cx: Context, X_btd: Array) -> Array:
     """How well each position matches each token's vector: one table reads and writes tokens."""
     token_vd = cx.get_variable("wte.weight", (cx.config.n_vocab, cx.config.n_embd))
     if X_btd.dtype == jnp.bfloat16:
         # GPT-2's logits lie near -100, too far out for three digits. No softmax notices this shift.
         token_vd = token_vd - jax.lax.stop_gradient(token_vd.mean(0))
     X_btd = cx.mark("final", norm(cx.scope("ln_f"), X_btd))
-    dtype = X_btd.dtype if cx.shortcuts.rounded else jnp.float32
-    logits_btv = jnp.inner(X_btd, token_vd.astype(X_btd.dtype), preferred_element_type=dtype)
+    token_vd = token_vd.astype(X_btd.dtype)
+    logits_btv = jnp.inner(X_btd, token_vd, preferred_element_type=cx.logits_dtype())
     return cx.mark("logits", logits_btv.astype(jnp.float32))
 
 
-def transformer(cx: VariableContext, X_bt: Array) -> Array:
+def transformer(cx: Context, X_bt: Array) -> Array:
     """Token ids in; out come, for each position, float32 logits of the token after it."""
-    # Unless told, TPUs and recent GPUs round float32 to fewer digits before they multiply.
-    insist = cx.config.dtype == "float32" and not cx.shortcuts.trusting
-    with jax.default_matmul_precision("highest" if insist else "default"):
+    with jax.default_matmul_precision(cx.precision()):
         X_btd = embed(cx, X_bt)
         for i in range(cx.config.n_layer):
             layer: Callable[[Array], Array] = partial(block, cx.scope(f"h.{i}"))
@@ -248,6 +246,9 @@ def transformer(cx: VariableContext, X_bt: Array) -> Array:
 # ---- 3. Learning --------------------------------------------------------------------------------
 # X_bt holds the inputs, and Y_bt the target that should follow each. A Y of -1 is no target.
 
+Batch = tuple[Any, Any]  # X_bt and Y_bt
+Metrics = dict[str, Array]  # numbers for the log
+
 
 def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
     """The surprise at each target, in nats: -log of exp(its logit) / sum(exp(logits))."""
@@ -256,19 +257,19 @@ def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
     return jnp.where(Y_bt >= 0, jax.nn.logsumexp(logits_btv, axis=-1) - target_bt, 0)
 
 
-def surprises(cx: VariableContext, X_bt: Array, Y_bt: Array) -> Array:
+def surprises(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
     """What we measure. Every score comes from here. Training does not: it lowers `loss`."""
     return cross_entropy(transformer(cx, X_bt), Y_bt)
 
 
-def loss(cx: VariableContext, X_bt: Array, Y_bt: Array) -> Array:
+def loss(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
     """What training lowers: the mean surprise. Add to it what you like."""
     logits_btv = transformer(cx, X_bt)
     surprise_bt = cross_entropy(logits_btv, Y_bt)
     return surprise_bt.mean(where=Y_bt >= 0)
 
 
-def gradient(cx: VariableContext, X_bt: Array, Y_bt: Array) -> tuple[Array, Variables]:
+def gradient(cx: Context, X_bt: Array, Y_bt: Array) -> tuple[Array, Variables]:
     """The loss, and how it changes with each weight: a dict of the same shapes as the variables."""
 
     def loss_of(variables: Variables) -> Array:
@@ -309,10 +310,6 @@ class TrainState(NamedTuple):
     square: Variables  # and of its square
 
 
-Batch = tuple[Any, Any]  # X_bt and Y_bt
-Metrics = dict[str, Array]  # numbers for the log
-
-
 def init_state(variables: Variables) -> TrainState:
     """The state before any update. It copies the variables, since a step overwrites its state."""
     zeros = jax.tree.map(lambda W: np.zeros(W.shape, np.float32), variables)
@@ -327,7 +324,8 @@ def learning_rate(step: Array | int, recipe: Recipe) -> Array:
 
 
 def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainState, Metrics]:
-    """Move each weight by about the learning rate, in the direction its gradients agree on."""
+    """Move each weight by about the learning rate, in the direction its gradients agree on.
+    After `recipe.steps` updates the rate is zero, and the weights stop moving."""
     step, beta1, beta2 = state.step + 1, recipe.beta1, recipe.beta2
     lr = learning_rate(step, recipe)
     grad_norm = jnp.sqrt(sum((G * G).sum() for G in grads.values()))
@@ -346,51 +344,105 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
     return TrainState(step, variables, mean, square), {"grad_norm": grad_norm, "lr": lr}
 
 
-# That is all of GPT-2. The first call of `loss`, with a seed, makes the variables, and `init_state`
-# makes a state of them. From then on one update is two lines, which part two's `train_step` runs:
-#
-#     value, grads = gradient(VariableContext(config, state.variables), X_bt, Y_bt)
-#     state, metrics = adamw(state, grads, recipe)
+def simplest_run(text: bytes, config: Config, recipe: Recipe) -> bytes:
+    """Learn a text, with a token for each byte, and then write 200 bytes more."""
+    require(len(text) > config.n_ctx, f"training needs more than {config.n_ctx} bytes")
+    require(config.n_vocab >= 256, "n_vocab must be at least 256, for the bytes")
+    rng = np.random.default_rng([recipe.seed, _DATA])
+
+    def random_windows() -> Batch:
+        starts_b = rng.integers(len(text) - config.n_ctx, size=recipe.batch_size)
+        rows_bt = jnp.array([list(text[start : start + config.n_ctx + 1]) for start in starts_b])
+        return rows_bt[:, :-1], rows_bt[:, 1:]  # a token's target is the token after it
+
+    cx = Context(config, seed=recipe.seed)
+    loss(cx, *random_windows())  # the first call makes the variables
+    state = init_state(cx.variables)
+    for step in range(recipe.steps):
+        key_b = jax.random.split(jax.random.key(rng.integers(2**31)), recipe.batch_size)
+        value, grads = gradient(Context(config, state.variables, key_b=key_b), *random_windows())
+        state, _ = adamw(state, grads, recipe)
+        if step % 50 == 0:
+            print(f"step {step:>3}  loss", value)
+    for _ in range(200):
+        X_bt = jnp.array([list(text[-config.n_ctx :])])
+        logits_v = transformer(Context(config, state.variables), X_bt)[0, -1, :256]
+        # After Gumbel noise, the largest logit is a draw by the softmax's odds. 0.8 is temperature.
+        text = text + bytes([np.argmax(logits_v / 0.8 + rng.gumbel(size=256))])
+    return text[-200:]
 
 
 # ==== PART TWO: MAKING IT RUN ====================================================================
-# ---- 4. The training step -----------------------------------------------------------------------
+# `simplest_run` is slow in four ways, and the next four sections remove one each. It computes
+# scores that it then masks (4). It starts each operation from Python, on one device (5). That
+# device waits for every batch (6). And it feeds the whole window again for each new token (7).
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import tpu_utils
+from tpu_utils import Mesh, UserError  # a ValueError, which commands show without a traceback
+
+# ---- 4. A faster context ------------------------------------------------------------------------
+
+Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
 
 
 class Shortcuts(NamedTuple):
-    """Faster ways to nearly the same numbers. Only the functions of part two take any."""
+    """Faster ways to nearly the same numbers."""
 
     blocked: bool = False  # call `attention` on a few queries at a time
-    flat: bool = False  # multiply with `_flat_matmul`: faster on a CPU, slower on a TPU
+    flat: bool = False  # has no effect, and stays for the programs that set it
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
     trusting: bool = False  # a CPU's float32 is exact anyway, and can be slower if we insist
     forgetful: bool = False  # redo attention for the gradient: on a CPU, faster than keeping it
 
 
-def _flat_matmul(X: Array, weight: Array) -> Array:
-    """X @ weight, in the forms that suit a CPU."""
-    if X.size == X.shape[-1]:  # one token: with the weight first, JAX 0.12 samples a fifth faster
-        product = jnp.tensordot(weight, X.ravel(), axes=(0, 0))
-    else:
-        product = X.reshape(-1, X.shape[-1]) @ weight
-    return product.reshape(*X.shape[:-1], -1)
+@dataclass(frozen=True)
+class VariableContext(Context):
+    """The model stays as it is. Only through its context does part two change how it runs."""
+
+    cache: Cache | None = field(default=None, repr=False)  # of earlier tokens: see section 7
+    start: Any = 0  # how many of those there are
+    watch: Callable[[str, Array], Array] | None = None  # is shown each `mark`
+    shortcuts: Shortcuts = Shortcuts()
+    visited: list[str] | None = None  # the cache's paths that this call of the model has used
+
+    def mark(self, name: str, X: Array) -> Array:
+        return X if self.watch is None else self.watch(self.path + name, X)
+
+    def attend(self, attention: Callable[..., Array], Q: Array, K: Array, V: Array) -> Array:
+        K, V = _remember(self, "keys", K), _remember(self, "values", V)
+        with jax.named_scope(self.path + "attention"):  # a label in profiles
+            if self.shortcuts.blocked:
+                return blocked_attention(self, Q, K, V, attention)
+            return attention(self, Q, K, V)
+
+    def precision(self) -> str:
+        return "default" if self.shortcuts.trusting else super().precision()
+
+    def logits_dtype(self) -> str:
+        return self.config.dtype if self.shortcuts.rounded else super().logits_dtype()
 
 
-def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """Half of all scores lie in the masked future. Give a block of queries no key past its last.
-
-    This relies on the causal mask. If you let `attention` look ahead, it stops at a block's end.
-    """
+def blocked_attention(
+    cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, plain: Any = None
+) -> Array:
+    """Give `plain`, or else `attention`, a block of queries at a time, and no key past its last."""
     size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
     blocks = []
     for first in range(0, Q_bhtk.shape[2], size):
         last = first + size
         Q, K, V = Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]
-        attend: Callable[..., Array] = partial(attention, replace(cx, start=first))
+        attend: Callable[..., Array] = partial(plain or attention, replace(cx, start=first))
         if cx.shortcuts.forgetful:
             attend = jax.checkpoint(attend)
         blocks.append(attend(Q, K, V))
     return jnp.concatenate(blocks, axis=2)
+
+
+# ---- 5. The training step -----------------------------------------------------------------------
 
 
 def _summed_gradient(cx: VariableContext, batch: Batch, parts: int) -> tuple[Array, Variables]:
@@ -416,7 +468,7 @@ def loss_and_gradients(
     """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
-    shortcuts = Shortcuts(blocked=True, flat=on_cpu, rounded=True, forgetful=on_cpu and is_long)
+    shortcuts = Shortcuts(blocked=True, rounded=True, forgetful=on_cpu and is_long)
 
     def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
         key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
@@ -452,7 +504,7 @@ def train_step(
     return state, {"loss": value, **metrics}
 
 
-# ---- 5. The training loop -----------------------------------------------------------------------
+# ---- 6. The training loop -----------------------------------------------------------------------
 # `tokens` is a text as one long row of ids: a list, an array, or a Corpus, which reads like one.
 
 
@@ -493,22 +545,17 @@ def batch_starts(step: int, n_tokens: int, config: Config, recipe: Recipe) -> np
     return (share_b * (n_tokens - config.n_ctx)).astype(np.int64)
 
 
-def _batches(config: Config, recipe: Recipe, tokens: Any) -> tuple[Callable, Callable]:
-    """`load` and `items`, such that `load(items(step))` is a batch, with a row for each item."""
+def _load_rows(config: Config, recipe: Recipe, tokens: Any, row_b: np.ndarray) -> Batch:
+    """Some rows of one batch. They are numbered 0, 1, 2, ... over the whole run."""
     if not callable(tokens):
-        tokens = _indexable(config, tokens)
         require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
-        starts = partial(batch_starts, n_tokens=len(tokens), config=config, recipe=recipe)
-        return partial(windows, config, tokens), starts
-
-    def load(row_b: np.ndarray) -> Batch:
-        X_bt, Y_bt = tokens(row_b)
-        X_bt, Y_bt = _checked(config, X_bt), _checked(config, Y_bt, lowest=-1)
-        shape = len(row_b), X_bt.shape[1]
-        require(X_bt.shape == Y_bt.shape == shape, f"X and Y must both have the shape {shape}")
-        return X_bt, Y_bt
-
-    return load, lambda step: step * recipe.batch_size + np.arange(recipe.batch_size)
+        starts_b = batch_starts(int(row_b[0]) // recipe.batch_size, len(tokens), config, recipe)
+        return windows(config, tokens, starts_b[row_b % recipe.batch_size])
+    X_bt, Y_bt = tokens(row_b)
+    X_bt, Y_bt = _checked(config, X_bt), _checked(config, Y_bt, lowest=-1)
+    shape = len(row_b), X_bt.shape[1]
+    require(X_bt.shape == Y_bt.shape == shape, f"X and Y must both have the shape {shape}")
+    return X_bt, Y_bt
 
 
 def plain_call(config: Config, variables: Variables, batch: Batch, seed: int | None = None) -> Any:
@@ -519,11 +566,8 @@ def plain_call(config: Config, variables: Variables, batch: Batch, seed: int | N
 
 
 def train(
-    config: Config,
-    recipe: Recipe,
-    tokens: Any,
-    mesh: Mesh | None = None,
-    state: TrainState | None = None,
+    config: Config, recipe: Recipe, tokens: Any,
+    mesh: Mesh | None = None, state: TrainState | None = None,
 ) -> Iterator[tuple[TrainState, Metrics]]:
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
 
@@ -533,16 +577,17 @@ def train(
     mesh = mesh or tpu_utils.make_mesh()
     unit = mesh.size * recipe.accumulate
     require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
-    load, items = _batches(config, recipe, tokens)
+    load = partial(_load_rows, config, recipe, _indexable(config, tokens))
+    row_b = np.arange(recipe.batch_size)
     if state is None:
         variables: Variables = {}
-        plain_call(config, variables, load(items(0)), recipe.seed)
+        plain_call(config, variables, load(row_b), recipe.seed)
         state = init_state(variables)
     state = tpu_utils.place(state, state_layout(state, recipe, mesh))
 
     previous = None
     for step in range(int(state.step), recipe.steps):
-        batch = tpu_utils.shard_rows(load, items(step), mesh)
+        batch = tpu_utils.shard_rows(load, step * recipe.batch_size + row_b, mesh)
         state, metrics = train_step(state, batch, config, recipe, mesh)
         # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up
@@ -564,12 +609,8 @@ def rows_to_score(config: Config, mesh: Mesh) -> int:
 
 
 def evaluate(
-    config: Config,
-    variables: Variables,
-    corpus: Any,
-    start: int = 0,
-    stop: int | None = None,
-    mesh: Mesh | None = None,
+    config: Config, variables: Variables, corpus: Any,
+    start: int = 0, stop: int | None = None, mesh: Mesh | None = None,
 ) -> float:
     """The mean surprise of corpus[start:stop], predicting each token but the first exactly once."""
     tokens, mesh = _indexable(config, corpus)[start:stop], mesh or tpu_utils.make_mesh()
@@ -584,10 +625,14 @@ def evaluate(
     return float(np.average(means, weights=counts))
 
 
-# ---- 6. Sampling --------------------------------------------------------------------------------
+# ---- 7. Sampling --------------------------------------------------------------------------------
 # A token's keys and values never change, so we keep them, and feed the model only what is new.
 
-Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
+
+def _numbered(path: str, visited: list[str]) -> str:
+    """Layers that share a scope share only its weights. The second to come gets `path#2`."""
+    visited.append(path)
+    return path if visited.count(path) == 1 else f"{path}#{visited.count(path)}"
 
 
 def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
@@ -596,9 +641,10 @@ def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
         return new_bhtk
     B, H, _, K = new_bhtk.shape
     new = new_bhtk[0] if B == 1 else new_bhtk  # with an axis b of 1, XLA would copy the cache
-    old = cx.cache.get(cx.path + name, new)  # none yet: `empty_cache` wants only the shapes
-    cx.cache[cx.path + name] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=-2)
-    return cx.cache[cx.path + name].reshape(B, H, -1, K)
+    path = _numbered(cx.path + name, [] if cx.visited is None else cx.visited)
+    old = cx.cache.get(path, new)  # none yet: `empty_cache` wants only the shapes
+    cx.cache[path] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=-2)
+    return cx.cache[path].reshape(B, H, -1, K)
 
 
 class _Blank(VariableContext):
@@ -620,7 +666,8 @@ def variable_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 def empty_cache(config: Config, slots: int) -> Cache:
     """Room for `slots` tokens, shaped as the model asks. A growing cache would keep recompiling."""
     one_token: Cache = {}  # `_remember` fills it, and so shows us the shapes
-    transformer(_Blank(replace(config, remat=False), cache=one_token), jnp.zeros((1, 1), int))
+    cx = _Blank(replace(config, remat=False), cache=one_token, visited=[])
+    transformer(cx, jnp.zeros((1, 1), int))
     return {path: jnp.zeros_like(A).repeat(slots, axis=1) for path, A in one_token.items()}
 
 
@@ -641,10 +688,9 @@ def decode_step(
     def watch(path: str, X: Array) -> Array:  # only the last token's logits are wanted
         return last(X)[:, None] if path == "final" else X
 
-    on_cpu = jax.default_backend() == "cpu"
-    shortcuts = Shortcuts(blocked=start is None, flat=on_cpu, trusting=on_cpu)
+    shortcuts = Shortcuts(blocked=start is None, trusting=jax.default_backend() == "cpu")
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, watch=watch)
-    cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts)
+    cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts, visited=[])
     logits_bv = last(transformer(cx, X_bt))  # `watch` has left one position, and "clip" takes it
     return logits_bv if len(X_bt) > 1 else logits_bv[0], cache
 
@@ -670,7 +716,7 @@ def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
 def _choose(
     logits_v: np.ndarray, rng: np.random.Generator, temperature: float, top_k: int, top_p: float
 ) -> int:
-    """Draw a token by the softmax's odds: it is the largest logit after Gumbel noise."""
+    """Draw a token as `simplest_run` does, but only from the `candidates`."""
     if temperature == 0:
         return int(logits_v.argmax())
     logits_v = logits_v / temperature
@@ -680,14 +726,10 @@ def _choose(
 
 
 def generate(
-    config: Config,
-    variables: Variables,
-    prompt: Sequence[int],
-    *,
+    config: Config, variables: Variables, prompt: Sequence[int], *,
     tokens: int = 200,  # how many to add, at most
     temperature: float = 0.8,  # 0 takes the likeliest token; 1 is the model's own odds
-    top_k: int = 0,
-    top_p: float = 1.0,
+    top_k: int = 0, top_p: float = 1.0,  # see `candidates`
     seed: int = 0,
     end: int | None = None,  # this token stops us, or starts an empty text
     banned: Sequence[int] = (),  # these are never drawn
@@ -702,12 +744,14 @@ def generate(
     text_bt, start, ended = new_bt.repeat(rows, axis=0), 0, set()
     rngs = [np.random.default_rng([seed + i, _SAMPLE]) for i in range(rows)]
     variables = jax.device_put(variables)
-    cache = empty_cache(config, padded_length(new_bt.size + tokens, config))
+    cache = empty_cache(config, padded_length(new_bt.size + tokens, config))  # None turns it off
     for _ in range(tokens):
-        if start == config.n_ctx:  # Out of positions: begin again, with the later half as a prompt.
+        if cache is None:
+            start, new_bt = 0, text_bt[:, -config.n_ctx :]
+        elif start == config.n_ctx:  # Out of positions: begin again, from the later half.
             start, new_bt = 0, text_bt[:, -max(1, config.n_ctx // 2) :]
         B, T = new_bt.shape
-        if edits:  # a plain call is slower, but shows them numbers and no padding
+        if edits or cache is None:  # a plain call is slower, but has numbers and no padding
             output = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
         else:
             X_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
@@ -729,21 +773,18 @@ def generate(
         text_bt = np.concatenate([text_bt[:, -config.n_ctx :], new_bt], axis=1)
 
 
-# ---- 7. Looking inside --------------------------------------------------------------------------
+# ---- 8. Looking inside --------------------------------------------------------------------------
 
 
 def activations(
-    config: Config,
-    variables: Variables,
-    X_bt: Any,
-    edits: dict[str, Callable] | None = None,
-    cache: Cache | None = None,  # these two are for `generate`
-    start: int = 0,
+    config: Config, variables: Variables, X_bt: Any, edits: dict[str, Callable] | None = None,
+    cache: Cache | None = None, start: int = 0,  # these two are for `generate`
 ) -> dict[str, Array]:
     """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
-    found, edits = {}, edits or {}
+    found, edits, visited = {}, edits or {}, list[str]()
 
     def watch(path: str, X: Array) -> Array:
+        path = _numbered(path, visited)
         found[path] = jnp.asarray(edits[path](X), X.dtype) if path in edits else X
         if found[path].shape != X.shape:
             warnings.warn(f"{path} had shape {X.shape}, and now {found[path].shape}", stacklevel=2)
@@ -753,19 +794,17 @@ def activations(
         X_bt = _checked(config, X_bt)
     cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
     shortcuts = Shortcuts(trusting=jax.default_backend() == "cpu")
-    transformer(replace(cx, watch=watch, shortcuts=shortcuts), X_bt)
+    transformer(replace(cx, watch=watch, shortcuts=shortcuts, visited=[]), X_bt)
     require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
     return found
 
 
-# ---- 8. The whole job ---------------------------------------------------------------------------
+# ---- 9. The whole job ---------------------------------------------------------------------------
 
 
 def train_and_sample(path: str | Path) -> None:
     """Learn the bytes of a UTF-8 text, on all of this host's devices, and write some more.
-
-    The command line runs this only without gpt2_extras. With them, it calls `train` from there.
-    """
+    The command line runs this only without gpt2_extras. With them, it calls `train` from there."""
     tokens = np.frombuffer(Path(path).read_text("utf-8-sig").encode(), np.uint8)
     split = len(tokens) * 9 // 10  # we validate on the last tenth, and never train on it
     mesh = tpu_utils.make_mesh()
@@ -783,12 +822,9 @@ def train_and_sample(path: str | Path) -> None:
     print("".join(c for c in text if c.isprintable() or c in "\n\t"))  # spare the terminal
 
 
-# The lesson ends here. What follows is the door to gpt2_extras. We hand them our globals(), so
-# that a renamed and edited copy of this file runs its own model.
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run a command line: any with the extras, and `train_and_sample` without."""
+    """The lesson ends here. This is the door to gpt2_extras, and runs `train_and_sample` without
+    them. We hand them our globals(), so that an edited copy of this file runs its own model."""
     words = list(sys.argv[1:] if argv is None else argv)
     if tpu_utils.has_extras():
         from gpt2_extras import Lesson, cli
@@ -804,14 +840,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {words[0]}: {error}")
 
 
-def __getattr__(name: str) -> Any:
-    offered = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer save_model say"
-    return tpu_utils.from_extras(name, offered, globals())
-
-
-def __dir__() -> list[str]:
-    return list({*globals(), *__getattr__("__all__")})
-
+_EXTRAS = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer save_model say"
+__getattr__, __dir__ = tpu_utils.door(_EXTRAS, globals())
 
 if __name__ == "__main__":
     main()

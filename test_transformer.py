@@ -6,10 +6,11 @@ so run them on an edited copy, here mine.py:
     LESSON=mine pytest test_transformer.py -m "not gpt2"
 """
 
+import builtins
+import dis
 import importlib
 import math
 import os
-import re
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -23,7 +24,8 @@ import pytest
 import tpu_utils
 
 jt = importlib.import_module(os.getenv("LESSON", "jax_transformer"))
-Config, Recipe, VariableContext, UserError = jt.Config, jt.Recipe, jt.VariableContext, jt.UserError
+Config, Recipe, UserError = jt.Config, jt.Recipe, jt.UserError
+Context, VariableContext = jt.Context, jt.VariableContext
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -32,6 +34,7 @@ jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend t
 TINY = Config(n_vocab=257, n_ctx=16, n_embd=16, n_head=2, n_layer=2, init_std=0.3)
 ONE_LAYER = replace(TINY, n_layer=1)
 TOKENS = np.random.default_rng(2).integers(257, size=300)
+TEXT = bytes(TOKENS.astype(np.uint8))
 close = partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-5)
 gpt2 = pytest.mark.gpt2
 
@@ -52,7 +55,7 @@ def mesh_of(count):
     return tpu_utils.make_mesh(jax.devices()[:count])
 
 
-def numpy_gpt2(W, config, ids):
+def numpy_gpt2(W, config, ids, drop=lambda x: x):
     """GPT-2 on one row, in float64, a position and a head at a time. It shares no code."""
     W = {path: np.float64(array) for path, array in W.items()}
     k = config.n_embd // config.n_head
@@ -64,18 +67,18 @@ def numpy_gpt2(W, config, ids):
     def linear(x, at):
         return x @ W[at + ".weight"] + W[at + ".bias"]
 
-    x = W["wte.weight"][ids] + W["wpe.weight"][: len(ids)]
+    x = drop(W["wte.weight"][ids] + W["wpe.weight"][: len(ids)])
     for h in (f"h.{i}." for i in range(config.n_layer)):
         q, key, v = np.split(linear(layer_norm(x, h + "ln_1"), h + "attn.c_attn"), 3, axis=1)
         mixed = np.zeros_like(x)
         for t in range(len(ids)):
             for head in (slice(i, i + k) for i in range(0, config.n_embd, k)):
                 odds = np.exp(key[: t + 1, head] @ q[t, head] / np.sqrt(k))
-                mixed[t, head] = odds @ v[: t + 1, head] / odds.sum()
-        x = x + linear(mixed, h + "attn.c_proj")
+                mixed[t, head] = drop(odds / odds.sum()) @ v[: t + 1, head]
+        x = x + drop(linear(mixed, h + "attn.c_proj"))
         u = linear(layer_norm(x, h + "ln_2"), h + "mlp.c_fc")
         u = u / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (u + 0.044715 * u**3)))
-        x = x + linear(u, h + "mlp.c_proj")
+        x = x + drop(linear(u, h + "mlp.c_proj"))
     return layer_norm(x, "ln_f") @ W["wte.weight"].T
 
 
@@ -84,8 +87,21 @@ def numpy_surprises(W, config, ids):
     return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[1:]]
 
 
+def numpy_adamw(W, m, v, G, t, lr, recipe):
+    """Update t of Loshchilov and Hutter's algorithm, in place. Gives the gradient's norm."""
+    norm = np.linalg.norm(np.concatenate([np.ravel(np.float64(g)) for g in G.values()]))
+    for path in W:
+        g = np.float64(G[path]) * (1 if norm < recipe.clip else recipe.clip / norm)
+        m[path] += (1 - recipe.beta1) * (g - m[path])
+        v[path] += (1 - recipe.beta2) * (g**2 - v[path])
+        m_hat, v_hat = m[path] / (1 - recipe.beta1**t), v[path] / (1 - recipe.beta2**t)
+        kept = 1 - lr * recipe.weight_decay if np.ndim(g) == 2 else 1
+        W[path] = kept * W[path] - lr * m_hat / (np.sqrt(v_hat) + 1e-8)
+    return norm
+
+
 def forward(config, variables, X_bt):
-    return jax.jit(lambda W, X: jt.transformer(VariableContext(config, W), X))(variables, X_bt)
+    return jax.jit(lambda W, X: jt.transformer(Context(config, W), X))(variables, X_bt)
 
 
 # ---- Variables -----------------------------------------------------------------------------------
@@ -93,14 +109,14 @@ def forward(config, variables, X_bt):
 
 @gpt2
 def test_the_first_call_creates_gpt2s_variables_at_gpt2s_scale():
-    cx = VariableContext(Config(n_embd=64, n_layer=2, remat=True), seed=0)
+    cx = Context(Config(n_embd=64, n_layer=3, remat=True), seed=0)
     jax.eval_shape(partial(jt.transformer, cx), random_batch()[0])
     W = cx.variables
     assert all(type(array) is np.ndarray and array.dtype == np.float32 for array in W.values())
     assert (W["h.1.ln_2.weight"] == 1).all() and not W["h.1.mlp.c_fc.bias"].any()
     assert W["h.0.mlp.c_fc.weight"].std() == pytest.approx(0.02, rel=0.05)
     for path in "h.0.mlp.c_proj.weight", "h.1.attn.c_proj.weight":
-        assert W[path].std() == pytest.approx(0.02 / 2, rel=0.05)
+        assert W[path].std() == pytest.approx(0.02 / 6**0.5, rel=0.05)
     for path in "wte.weight", "wpe.weight", "h.1.attn.c_attn.weight":
         assert W[path].std() == pytest.approx(0.02, rel=0.05)
     assert not np.array_equal(W["h.0.mlp.c_fc.weight"], W["h.1.mlp.c_fc.weight"])
@@ -116,7 +132,7 @@ def test_the_124m_shape_has_openais_count_of_weights():
 
 def test_a_variable_depends_on_seed_and_path_but_not_on_order():
     def draw(seed, *names):
-        cx = VariableContext(TINY, seed=seed)
+        cx = Context(TINY, seed=seed)
         return [cx.get_variable(name, (4,), std=1.0).tolist() for name in names][-1]
 
     assert draw(0, "a") == draw(0, "b", "a") != draw(1, "a")
@@ -124,11 +140,16 @@ def test_a_variable_depends_on_seed_and_path_but_not_on_order():
 
 
 def test_a_frozen_context_names_the_path_of_a_mistake():
-    cx = VariableContext(TINY, random_variables()).scope("h.0").scope("ln_1")
+    cx = Context(TINY, random_variables()).scope("h.0").scope("ln_1")
     with pytest.raises(KeyError, match="h.0.ln_1.wieght"):
         cx.get_variable("wieght", (16,))
     with pytest.raises(ValueError, match=r"h.0.ln_1.weight has shape \(16,\), not \(17,\)"):
         cx.get_variable("weight", (17,))
+
+
+def test_a_context_prints_without_its_arrays():
+    for cx in Context(TINY, random_variables()), VariableContext(TINY, cache=random_variables()):
+        assert len(repr(cx)) < 400
 
 
 def test_a_mistake_in_the_settings_names_its_field():
@@ -147,7 +168,7 @@ def in_scope(path):
     """A context for the scope `path`, and its variables by the rest of their paths."""
     W = random_variables()
     own = {name.removeprefix(f"{path}."): A for name, A in W.items() if name.startswith(path)}
-    return VariableContext(TINY, W).scope(path), own
+    return Context(TINY, W).scope(path), own
 
 
 @gpt2
@@ -173,7 +194,7 @@ def test_attention_is_jaxs_own():
     QKV = np.random.default_rng(0).standard_normal((3, 2, 4, 5, 8), np.float32)
     for scale in 1, 30:  # at the second, a softmax that is written carelessly overflows
         expected = jax.nn.dot_product_attention(*scale * QKV.swapaxes(2, 3), is_causal=True)
-        close(jt.attention(VariableContext(TINY), *scale * QKV), expected.swapaxes(1, 2))
+        close(jt.attention(Context(TINY), *scale * QKV), expected.swapaxes(1, 2))
 
 
 @gpt2
@@ -209,21 +230,21 @@ def test_more_tokens_than_positions_are_refused():
         forward(TINY, random_variables(), random_batch(1, 17)[0])
 
 
-def test_shortcuts_change_neither_the_loss_nor_its_gradient():
-    config = replace(ONE_LAYER, n_ctx=300)  # longer than a block, and no multiple of one
+@pytest.mark.parametrize("dtype, error", [("float32", 2e-4), ("bfloat16", 0.03)])
+def test_shortcuts_change_neither_the_loss_nor_its_gradient(dtype, error):
+    config = replace(ONE_LAYER, n_ctx=300, dtype=dtype)  # longer than a block, and no multiple
     W, batch = random_variables(config), random_batch(2, 300)
-
-    @partial(jax.jit, static_argnums=1)
-    def gradient(W, shortcuts):
-        return jt.gradient(VariableContext(config, W, shortcuts=shortcuts), *batch)
-
     every = jt.Shortcuts(*[True] * len(jt.Shortcuts._fields))
-    jax.tree.map(close, gradient(W, every), gradient(W, jt.Shortcuts()))
+    found = jax.jit(lambda W: jt.gradient(VariableContext(config, W, shortcuts=every), *batch))(W)
+    plain = jax.jit(lambda W: jt.gradient(Context(config, W), *batch))(W)
+    for A, B in zip(jax.tree.leaves(found), jax.tree.leaves(plain), strict=True):
+        assert np.linalg.norm(A - B) <= error * np.linalg.norm(B)
 
 
 def test_dropout_keeps_the_mean_and_differs_by_row_and_place():
     cx = VariableContext(replace(TINY, dropout=0.25), key_b=jax.random.split(jax.random.key(0), 2))
-    here, there = (np.asarray(jt.dropout(cx.scope(name), jnp.ones((2, 5000)))) for name in "ab")
+    scopes = cx.scope("h.0.attn"), cx.scope("h.1.attn")
+    here, there = (np.asarray(jt.dropout(scope, jnp.ones((2, 5000)))) for scope in scopes)
     assert (here == 0).mean() == pytest.approx(0.25, abs=0.02)
     assert here.mean() == pytest.approx(1, abs=0.03)
     assert (here != there).any() and (here[0] != here[1]).any()
@@ -241,6 +262,16 @@ def test_dropout_has_gpt2s_places_and_the_masks_of_saved_runs(blocked, monkeypat
     odds = blocks if blocked else {"from_0.": (2, 300, 300)}
     outputs = dict.fromkeys(["", "h.0.attn.", "h.0.mlp."], (300, 16))
     assert seen == outputs | {f"h.0.attn.{name}": shape for name, shape in odds.items()}
+
+
+@gpt2
+def test_dropout_comes_where_gpt2_has_it(monkeypatch):
+    def squeeze(X):  # it is not random, but it shows if it is moved past any other step
+        return X / (1 + abs(X))
+
+    monkeypatch.setattr(jt, "dropout", lambda cx, X: squeeze(X))
+    W, (X_bt, _) = random_variables(), random_batch(1)
+    close(forward(TINY, W, X_bt)[0], numpy_gpt2(W, TINY, X_bt[0], squeeze))
 
 
 def test_dropout_leaves_the_mean_of_blocked_attention_as_it_was():
@@ -330,9 +361,14 @@ def test_a_score_never_rounds_its_logits():
     assert products[-1].outvars[0].aval.dtype == np.float32
 
 
-def test_float32_asks_for_float32_products_in_both_directions():
-    cx = VariableContext(ONE_LAYER, random_variables(ONE_LAYER))
-    traced = jax.make_jaxpr(partial(jt.gradient, cx))(*random_batch())
+@pytest.mark.parametrize("kind", [Context, VariableContext])
+def test_float32_asks_for_float32_products_in_gradients_and_scores(kind):
+    cx = kind(ONE_LAYER, random_variables(ONE_LAYER))
+
+    def both(*batch):
+        return jt.gradient(cx, *batch), jt.score(cx.variables, *batch, ONE_LAYER)
+
+    traced = jax.make_jaxpr(both)(*random_batch())
     products = [e for e in equations(traced.jaxpr) if e.primitive.name == "dot_general"]
     assert {e.params["precision"] for e in products} == {(jax.lax.Precision.HIGHEST,) * 2}
 
@@ -398,20 +434,31 @@ def test_loss_matches_numpy_and_ignores_padding():
 
 def test_the_gradient_predicts_a_small_change_of_the_loss():
     W, batch = random_variables(ONE_LAYER), random_batch()
-    gradient = jax.jit(lambda W: jt.gradient(VariableContext(ONE_LAYER, W), *batch))
+    gradient = jax.jit(lambda W: jt.gradient(Context(ONE_LAYER, W), *batch))
     _, grads = gradient(W)
     up, down = (gradient({p: W[p] + h * grads[p] for p in W})[0] for h in (0.01, -0.01))
     close((up - down) / 0.02, sum((G**2).sum() for G in grads.values()), rtol=0.01)
 
 
 @gpt2
+def test_every_variables_gradient_is_the_slope_of_numpys_loss():
+    W, ids, rng = random_variables(), TOKENS[:17], np.random.default_rng(0)
+    _, grads = jax.jit(lambda W: jt.gradient(Context(TINY, W), ids[None, :-1], ids[None, 1:]))(W)
+    for path in W:
+        nudge = 1e-6 * rng.standard_normal(W[path].shape)
+        up, down = (numpy_surprises(W | {path: W[path] + h}, TINY, ids) for h in (nudge, -nudge))
+        slope = (up - down).mean() / 2e-6
+        assert (grads[path] * nudge).sum() / 1e-6 == pytest.approx(slope, rel=2e-3), path
+
+
+@gpt2
 @pytest.mark.parametrize(
     "warmup, expected",
-    [(2, [0.5, 1, 1, 0.5]), (0, [1, 1, 1, 0.5]), (10, [0.1, 0.2, 0.3, 0.4])],
+    [(2, [0.5, 1, 1, 0.5]), (0, [1, 1, 1, 0.8, 0.4]), (10, [0.1, 0.2, 0.3, 0.4])],
 )
 def test_schedule(warmup, expected):
-    recipe = Recipe(steps=4, warmup=warmup, lr=1.0)
-    close([jt.learning_rate(step, recipe) for step in (1, 2, 3, 4)], expected)
+    recipe = Recipe(steps=len(expected), warmup=warmup, lr=1.0)
+    close([jt.learning_rate(step, recipe) for step in range(1, recipe.steps + 1)], expected)
 
 
 def test_the_longest_run_overflows_nothing():
@@ -428,34 +475,61 @@ def test_adamw_matches_numpy():
     rng = np.random.default_rng(0)
     recipe = Recipe(steps=4, warmup=2, lr=0.1, beta1=0.8, beta2=0.9, weight_decay=0.5, clip=2.0)
     W = {"matrix": rng.normal(size=(3, 2)), "gain": rng.normal(size=2)}
-    state, m, v = (
-        jt.init_state(jax.tree.map(jnp.asarray, W)),
-        dict.fromkeys(W, 0),
-        dict.fromkeys(W, 0),
-    )
-    for t, lr, scale in (1, 0.05, 0.1), (2, 0.1, 9.0), (3, 0.1, 0.01):  # 9 gets clipped
-        G = {path: scale * rng.normal(size=array.shape) for path, array in W.items()}
+    state = jt.init_state(jax.tree.map(jnp.asarray, W))
+    m, v = dict.fromkeys(W, 0), dict.fromkeys(W, 0)
+    for t, lr, scale in (1, 0.05, 1e-8), (2, 0.1, 0.1), (3, 0.1, 9.0), (4, 0.05, 0.01):
+        G = {path: scale * rng.normal(size=A.shape) for path, A in W.items()}  # 9 gets clipped
         state, metrics = jt.adamw(state, jax.tree.map(jnp.asarray, G), recipe)
-        norm = np.linalg.norm(np.r_[G["matrix"].ravel(), G["gain"]])
-        W["matrix"] = W["matrix"] * (1 - lr * 0.5)
-        for path in W:
-            g = G[path] if norm < 2 else G[path] * 2 / norm
-            m[path], v[path] = 0.8 * m[path] + 0.2 * g, 0.9 * v[path] + 0.1 * g**2
-            W[path] = W[path] - lr * m[path] / (1 - 0.8**t) / np.sqrt(v[path] / (1 - 0.9**t))
-            close(state.variables[path], W[path])
-        close(metrics["grad_norm"], norm)
+        close([metrics["grad_norm"], metrics["lr"]], [numpy_adamw(W, m, v, G, t, lr, recipe), lr])
+        jax.tree.map(close, state.variables, W)
 
 
-@gpt2
-def test_the_two_lines_that_end_part_one_are_what_the_step_does():
-    source = Path(jt.__file__).read_text("utf-8").split("PART TWO")[0]
-    W, (X_bt, Y_bt), recipe = random_variables(ONE_LAYER), random_batch(), Recipe(warmup=0)
-    names = dict(config=ONE_LAYER, recipe=recipe, state=jt.init_state(W), X_bt=X_bt, Y_bt=Y_bt)
-    for line in re.findall(r"(?m)^#     (.+ = .+)", source):
-        exec(line, vars(jt).copy(), names)
-    state, metrics = jt.train_step(jt.init_state(W), (X_bt, Y_bt), ONE_LAYER, recipe, mesh_of(2))
-    close(metrics["loss"], names["value"])
-    close(state.variables["ln_f.weight"], names["state"].variables["ln_f.weight"])
+def test_part_one_uses_no_name_from_later():
+    source, names = Path(jt.__file__).read_text("utf-8").split("PART TWO")[0], {}
+    codes = [compile(source, "part_one.py", "exec")]
+    exec(codes[0], names)
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, type(code))]
+        used = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
+        assert used <= {*names, *vars(builtins)}
+    assert "simplest_run" in names and "tpu_utils" not in names
+
+
+def simplest_run_observed(monkeypatch, config, recipe):
+    """Gives the context and the input of each step and of each new token, and the sample."""
+    steps, tokens, real = [], [], jt.transformer
+
+    @jax.jit
+    def gradient(W, key_b, *batch, real=jt.gradient):
+        return real(Context(config, W, key_b=key_b), *batch)
+
+    def on_step(cx, *batch):
+        steps.append((cx, batch))
+        return gradient(cx.variables, cx.key_b, *batch)
+
+    def on_call(cx, X_bt):
+        if len(X_bt) > 1:
+            return real(cx, X_bt)
+        tokens.append((cx, X_bt))
+        is_last_1t1 = np.arange(16).reshape(1, 16, 1) == 15
+        return is_last_1t1 * 0.8 * np.log([1, 9, *[1e-9] * 254, 99])
+
+    monkeypatch.setattr(jt, "gradient", on_step)
+    monkeypatch.setattr(jt, "transformer", on_call)
+    sample = jt.simplest_run(TEXT, config, recipe)
+    monkeypatch.undo()
+    return steps, tokens, sample
+
+
+def test_simplest_run_trains_with_dropout_and_samples_without(monkeypatch):
+    config, recipe = replace(ONE_LAYER, dropout=0.5), Recipe(steps=3, batch_size=2)
+    steps, tokens, sample = simplest_run_observed(monkeypatch, config, recipe)
+    keys = np.concatenate([jax.random.key_data(cx.key_b) for cx, _ in steps])
+    assert len(np.unique(keys, axis=0)) == 6 and all(cx.key_b is None for cx, _ in tokens)
+    for _, (X_bt, Y_bt) in steps:
+        assert bytes([*X_bt[0], Y_bt[0, -1]]) in TEXT and (X_bt[:, 1:] == Y_bt[:, :-1]).all()
+    assert sample.count(0) + sample.count(1) == 200 and 170 < sample.count(1) < 190  # odds of 9
+    assert bytes(tokens[-1][1][0].tolist()) == sample[-17:-1]
 
 
 # ---- The training step ---------------------------------------------------------------------------
@@ -486,6 +560,46 @@ def test_raw_gradients_do_not_depend_on_how_the_work_is_cut(
         state, masked_batch(), config, Recipe(accumulate=accumulate), mesh_of(devices)
     )
     jax.tree.map(close, found, true_gradients)
+
+
+@gpt2
+def test_whole_steps_are_numpys_adamw_with_clipping_and_decay():
+    recipe = Recipe(steps=3, warmup=2, lr=0.03, weight_decay=2.0, clip=0.1, accumulate=2)
+    W = random_variables(ONE_LAYER)
+    state, m, v = jt.init_state(W), dict.fromkeys(W, 0), dict.fromkeys(W, 0)
+    gradient = jax.jit(lambda W, *batch: jt.gradient(Context(ONE_LAYER, W), *batch))
+    for t, lr in (1, 0.015), (2, 0.03), (3, 0.02):
+        batch = masked_batch() if t == 2 else random_batch()
+        W = tpu_utils.to_host(state.variables)
+        value, G = gradient(W, *batch)
+        norm = numpy_adamw(W, m, v, G, t, lr, recipe)
+        state, metrics = jt.train_step(state, batch, ONE_LAYER, recipe, mesh_of(2))
+        close([metrics["loss"], metrics["grad_norm"], state.step], [value, norm, t])
+        assert norm > 2 * recipe.clip
+        for path in W:
+            close(state.mean[path], m[path], atol=1e-8)
+            close(state.square[path], v[path], atol=1e-14, rtol=0.01)
+            close(state.variables[path], W[path], atol=0.002 if "c_attn.bias" in path else 1e-4)
+
+
+def test_a_batch_without_targets_teaches_nothing():
+    state, (X_bt, Y_bt) = jt.init_state(random_variables(ONE_LAYER)), random_batch()
+    found = raw_gradients(state, (X_bt, np.full_like(Y_bt, -1)), ONE_LAYER, Recipe(), mesh_of(2))
+    assert not any(A.any() for A in jax.tree.leaves(found))
+
+
+def test_training_and_scoring_skip_most_masked_scores(monkeypatch):
+    config, keys, real = replace(ONE_LAYER, n_ctx=256), [], jt.attention
+    state, batch = jt.init_state(random_variables(config)), random_batch(1, 256)
+
+    def attention(cx, Q_bhtk, K_bhsk, V_bhsk):
+        keys.append(K_bhsk.shape[2])
+        return real(cx, Q_bhtk, K_bhsk, V_bhsk)
+
+    monkeypatch.setattr(jt, "attention", attention)
+    raw_gradients.trace(state, batch, config, Recipe(), mesh_of(1))
+    jt.score.trace(state.variables, *batch, config)
+    assert keys == [128, 256] * 2
 
 
 def test_remat_and_accumulation_each_save_memory():
@@ -616,6 +730,15 @@ def test_the_loop_goes_on_from_a_state_and_leaves_it_alive():
     assert losses(RECIPE, TOKENS, mesh_of(2), state._replace(step=np.int32(6))) == []
 
 
+@gpt2
+def test_the_loop_learns_what_simplest_run_does_from_the_same_rows(monkeypatch):
+    recipe = replace(RECIPE, seed=1)
+    steps, tokens, _ = simplest_run_observed(monkeypatch, ONE_LAYER, recipe)
+    updates = jt.train(ONE_LAYER, recipe, lambda row_b: steps[row_b[0] // 8][1], mesh_of(2))
+    fast, plain = list(updates)[-1][0].variables, tokens[0][0].variables
+    close(*(forward(ONE_LAYER, W, TOKENS[None, :16]) for W in (fast, plain)), atol=1e-3)
+
+
 def test_the_seed_decides_the_first_weights():
     def first_loss(seed):
         return losses(replace(RECIPE, steps=1, seed=seed), lambda row_b: random_batch(), mesh_of(2))
@@ -712,6 +835,24 @@ def test_greedy_text_matches_numpy_past_the_context(length):
     assert len(found) == 30
 
 
+def test_blocks_that_share_their_weights_share_no_cache_and_no_marks(monkeypatch):
+    config, real = replace(TINY, n_layer=3), jt.block  # no other test compiles this shape
+    monkeypatch.setattr(jt, "block", lambda cx, X_btd: real(replace(cx, path="h.0."), X_btd))
+    W, (X_bt, _) = random_variables(config), random_batch(1)
+    expected = forward(config, W, X_bt)
+    _, cache = jt.decode_step(W, jt.empty_cache(config, 16), X_bt, None, 15, config)
+    close(jt.decode_step(W, cache, X_bt[:, 15:], 15, 1, config)[0], expected[0, 15])
+    found = jax.jit(partial(jt.activations, config))(W, X_bt)
+    assert {"h.0.residual", "h.0.residual#2", "h.0.residual#3"} <= set(found)
+
+
+def test_without_a_cache_the_samples_are_the_same(monkeypatch):
+    draw = partial(jt.generate, ONE_LAYER, random_variables(ONE_LAYER), [1] * 14, tokens=3)
+    cached = list(draw(samples=2))
+    monkeypatch.setattr(jt, "empty_cache", lambda config, slots: None)
+    assert list(draw(samples=2)) == cached
+
+
 def test_temperature_and_the_filters_give_the_right_odds(monkeypatch):
     logits = np.log([0.1, 0.4, 0.2, 0.3])
     monkeypatch.setattr(jt, "decode_step", lambda W, cache, *rest: (logits, cache))
@@ -723,13 +864,16 @@ def test_temperature_and_the_filters_give_the_right_odds(monkeypatch):
         (dict(temperature=1, top_k=99), [1, 4, 2, 3]),
         (dict(temperature=1, top_p=0.75), [0, 4, 2, 3]),
         (dict(temperature=0.5, top_p=0.75), [0, 16, 0, 9]),
+        (dict(temperature=0.5, top_p=0.95), [0, 16, 4, 9]),
         (dict(temperature=1, top_k=2, top_p=0.5), [0, 1, 0, 0]),
         (dict(temperature=1, top_p=0), [0, 1, 0, 0]),
         (dict(temperature=1, top_k=2, banned=[1]), [0, 0, 2, 3]),
         (dict(temperature=0), [0, 1, 0, 0]),
+        (dict(temperature=0, banned=[1]), [0, 0, 0, 1]),
     ]:
         shares = np.bincount(list(draw(**choices)), minlength=4) / 3000
         np.testing.assert_allclose(shares, np.divide(odds, sum(odds)), atol=0.03)
+        assert ((shares == 0) == np.equal(odds, 0)).all()
     assert list(draw(seed=1)) == list(draw(seed=1)) != list(draw(seed=2))
     whole = list(draw(temperature=1))
     assert list(draw(temperature=1, end=0)) == whole[: whole.index(0)]

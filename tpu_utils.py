@@ -4,9 +4,9 @@ A device is a chip, or a CPU core that stands in for one. A host is a process wi
 A pod is several hosts that all run the same program, each on its own rows of the batch.
 """
 
-import sys
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,9 +14,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-if sys.version_info < (3, 10):  # noqa: UP036
-    sys.exit("error: this Python, and so its JAX, is too old: install Python 3.10 or later")
 
 
 class UserError(ValueError):
@@ -145,11 +142,12 @@ def from_extras(name: str, offered: str, module: dict[str, Any]) -> Any:
     return extras.find(name, module)
 
 
-def __getattr__(name: str) -> Any:
-    offered = """initialize use_cpu_cores hasty_compiler user_cache PEAK_FLOPS
-        say from_all_hosts broadcast together stop_requests"""
-    return from_extras(name, offered, globals())
+def door(offered: str, module: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The __getattr__ and __dir__ of a module that offers these names of the extras."""
+    find = partial(from_extras, offered=offered, module=module)
+    return find, lambda: list({*module, *find("__all__")})
 
 
-def __dir__() -> list[str]:
-    return list({*globals(), *__getattr__("__all__")})
+_EXTRAS = """initialize use_cpu_cores hasty_compiler user_cache PEAK_FLOPS
+    say from_all_hosts broadcast together stop_requests"""
+__getattr__, __dir__ = door(_EXTRAS, globals())

@@ -1,12 +1,15 @@
 """The manual is run as it is written."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from processes import PRODUCT, ROOT, finish, start
+from processes import PLAYS, PRODUCT, ROOT, finish, start
 
 NUMBER = r"-?\d+\.\d*(?:e[-+]\d+)?"
 
@@ -66,6 +69,7 @@ def replay(transcript):
 )
 def test_the_pdb_tour(transcript):
     copy_product("data", "gpt2_extras")
+    Path("tour.py").write_text(*blocks("docs/pdb.md", "python"))
     parts, printed = transcript.split("(Pdb) "), replay(transcript)
     assert len(printed) >= len(parts)
     for part, found in zip(parts, printed, strict=False):
@@ -99,6 +103,19 @@ def test_the_projects(title):
     assert_shows(output, *blocks(page, "text", title))
     if "at least 99%" in sections(page)[title]:
         assert float(re.findall(r"([\d.]+)% of answers", output)[-1]) >= 99
+
+
+def test_part_one_alone_learns_the_plays_and_samples():
+    shutil.copy(PRODUCT, ".")  # with no tpu_utils.py and no extras
+    shutil.copytree(ROOT / "data", "data")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    (script,) = blocks("README.md", "sh", "Part one")
+    output = subprocess.check_output(["sh", "-ec", script], env=os.environ | path, text=True)
+    (shown,) = blocks("README.md", "text", "Part one")
+    assert_shows(output, "\n".join(re.findall(r"(?m)^(?:step.*|\.\.\.)$", shown)))
+    words, known = (re.findall("[a-z]+", text) for text in (output.split("loss")[-1], PLAYS))
+    assert sum(word in known for word in words) > len(words) / 3 > 5
+    assert len(Path("part_one.py").read_text().splitlines()) <= 385
 
 
 def test_the_readmes_snippet():

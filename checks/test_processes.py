@@ -106,6 +106,14 @@ def test_the_two_files_of_version_1_1_run_beside_these_extras():
     assert finish(start("-c", [script]))[0].startswith("16 <class")
 
 
+def test_the_two_files_of_version_1_2_run_beside_these_extras():
+    shutil.copytree(ROOT / "checks/fixtures/lesson_1.2", ".", dirs_exist_ok=True)
+    old, task = with_extras("jax_transformer.py"), "--template {line}"
+    assert "warning" not in finish(start(old, TINY, task, "--steps 2 --debug --out run"))[1]
+    for command in "sample run --prompt To --tokens 5", f"eval run text.txt {task}":
+        assert finish(start(old, command)) == finish(start(PRODUCT, command))
+
+
 def test_after_run_in_a_notebook_an_error_is_still_itself():
     cells = f"%run {PRODUCT} {TINY} --steps 1", "1 / 0"
     script = f"import IPython; list(map(IPython.InteractiveShell.instance().run_cell, {cells}))"
