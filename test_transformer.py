@@ -825,12 +825,19 @@ def test_cached_logits_equal_uncached(n_ctx, prompt, start):
 
 @gpt2
 @pytest.mark.parametrize("length", [1, 5, 16, 40])
-def test_greedy_text_matches_numpy_past_the_context(length):
-    W, text = random_variables(), random_batch(1, length)[0][0].tolist()
+def test_greedy_text_matches_numpy_past_the_context(length, monkeypatch):
+    W, text, seen = random_variables(), random_batch(1, length)[0][0].tolist(), []
+
+    def decode_step(*arguments, real=jt.decode_step):
+        seen.append(real(*arguments))
+        return seen[-1]
+
+    monkeypatch.setattr(jt, "decode_step", decode_step)
     found = list(jt.generate(TINY, W, text, tokens=30, temperature=0))
     window = text[-16:]
-    for token in found:
-        assert token == numpy_gpt2(W, TINY, window)[-1].argmax()
+    for token, (logits_v, _) in zip(found, seen, strict=True):
+        close(logits_v, numpy_gpt2(W, TINY, window)[-1])
+        assert token == logits_v.argmax()
         window = window + [token] if len(window) < 16 else window[-7:] + [token]
     assert len(found) == 30
 
