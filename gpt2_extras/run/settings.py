@@ -162,8 +162,8 @@ def _shape_of_init(
 ) -> Flags:
     with hub.opened(init, "config.json") as folder:
         shape = config_file.model_fields(model_folder.read_config(lesson, folder, init))
-    if may_shorten:
-        shape["n_ctx"] = min(shape["n_ctx"], values["n_ctx"])
+    if may_shorten:  # a flag may also lengthen it, unless a variable's shape then says no
+        shape["n_ctx"] = flags.get("n_ctx") or min(shape["n_ctx"], values["n_ctx"])
     fixed = {name: shape[name] for name in config_file.SHAPE}
     asked = {name: flags.get(name, size) for name, size in fixed.items()}
     require_same(f"flags cannot change the shape of {init}", asked, fixed)
