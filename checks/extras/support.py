@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,18 @@ def run(command, lesson=jt):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         lesson.main(command.split() if isinstance(command, str) else command)
     return output.getvalue()
+
+
+def edited(*edits):
+    source = Path(jt.__file__).read_text()
+    for old, new in edits:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
+    module = sys.modules["mine"] = types.ModuleType("mine")
+    module.__file__ = "mine.py"
+    exec(compile(source, "mine.py", "exec"), vars(module))
+    return module
 
 
 def refusal(command, lesson=jt):

@@ -2,34 +2,19 @@
 
 import re
 import shutil
-import sys
-import types
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SHAPE, TRAIN, log_of, refusal, run
+from support import FIXTURES, SHAPE, TRAIN, edited, log_of, refusal, run
 
 import jax_transformer as jt
 from gpt2_extras import Lesson
 from gpt2_extras.run import presets
 
-SOURCE = Path(jt.__file__).read_text()
 RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
 SMOOTHED = "return surprise_bt.mean(", "return (surprise_bt + logits_btv.var(-1)).mean("
 SIX_BLOCKS = '"blocks"] = 2', '"blocks"] = 6'
 SLOWER = '"peak learning rate"] = 1e-3', '"peak learning rate"] = 5e-5'
-
-
-def edited(*edits):
-    source = SOURCE
-    for old, new in edits:
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    Path("mine.py").write_text(source)
-    module = sys.modules["mine"] = types.ModuleType("mine")
-    module.__file__ = "mine.py"
-    exec(compile(source, "mine.py", "exec"), vars(module))
-    return module
 
 
 def test_the_lesson_as_released_has_no_edited_default():
@@ -106,6 +91,14 @@ def test_init_does_not_make_up_one_of_gpt2s_own_matrices(model):
     with pytest.warns(match="will not load"):
         jt.save_model("m", config, model, jt.Tokenizer())
     assert "h.1.mlp.c_fc.weight" in refusal("text.txt --init m")
+
+
+def test_a_context_can_grow_only_if_no_variable_depends_on_it(trained):
+    assert "wpe.weight is (16, 16), not (32, 16)" in refusal("text.txt --init run --n-ctx 32")
+    table = 'cx.get_variable("wpe.weight", (config.n_ctx, config.n_embd), std=config.init_std)'
+    mine = edited((table, "jnp.zeros((config.n_ctx, 1))"))
+    run(f"{TRAIN} --out short", mine)
+    assert "x 32" in run("text.txt --init short --n-ctx 32 --steps 1", mine)
 
 
 def test_the_extras_names_are_listed():

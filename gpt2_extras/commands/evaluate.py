@@ -12,6 +12,7 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson
+from ..model.shortcuts import check_shortcuts
 from ..run import start
 from ..run.scores import Scored, Scorer, Total
 from ..run.settings import Flags, TemplateFlag, fill
@@ -126,6 +127,7 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
         fingerprint = data.fingerprint()
     start.require_agreement(asdict(config) | {"the text": fingerprint} | asdict(how))
     mesh = tpu_utils.make_mesh()
+    check_shortcuts(lesson, config, "blocks")
     scorer = Scorer(lesson, config, tpu_utils.replicate(variables, mesh), mesh)
     del variables  # the host's copy
     with using.watching(lesson):

@@ -20,6 +20,7 @@ from tpu_utils import require
 from .. import Lesson
 from ..model.hub import WEIGHTS
 from ..model.model_folder import move_to_device
+from ..model.shortcuts import check_shortcuts
 from ..run.settings import Flags, fill
 from ..system import hosts
 from ..system.console import say, say_sampled, warn
@@ -144,6 +145,7 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     with hosts.together():
         prompt = how.read_prompt(using.encoding)
         config, variables, tokenizer = using.load(lesson, words[0] if words else _newest_run())
+    check_shortcuts(lesson, config, "cache")
     with using.watching(lesson):
         _say_samples(lesson, (config, move_to_device(variables), tokenizer), prompt, how)
     say("", end="\n" if sys.stdout.isatty() else "")

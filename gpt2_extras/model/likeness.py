@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jax_transformer import Config
 
 _ROUNDING = 1e-3  # nats: far more than float32 differs by between machines
+MISFITS = ValueError, TypeError, LookupError, AssertionError  # if an edit needs its own sizes
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,23 @@ def source_of(lesson: Lesson) -> bytes:
     return lesson.file.read_bytes() if lesson.file.is_file() else b""
 
 
-def _made_up(name: str, shape: tuple[int, ...]) -> np.ndarray:
+def _weights(name: str, shape: tuple[int, ...]) -> np.ndarray:
     rng = np.random.RandomState(zlib.crc32(name.encode()))  # NumPy never changes this generator
     return 0.3 * rng.standard_normal(shape).astype(np.float32)
 
 
-def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
+def made_up(lesson: Lesson, config: Config) -> tuple[Config, dict[str, Any], np.ndarray]:
+    """A narrow model of this kind, its variables, and a row of tokens with one more."""
     width = config.n_embd if config.n_embd <= 128 else 8 * config.n_head
     config = replace(config, n_embd=width, n_vocab=257, dtype="float32", remat=False)
     shapes = lesson.variable_shapes(config)
-    variables = {path: _made_up(path, shape) for path, shape in shapes.items()}
+    variables = {path: _weights(path, shape) for path, shape in shapes.items()}
     ids = np.random.RandomState(0).randint(257, size=min(config.n_ctx, 1024) + 1, dtype=np.int32)
+    return config, variables, ids
+
+
+def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
+    config, variables, ids = made_up(lesson, config)
 
     def measure(variables: Any, X_bt: Any, Y_bt: Any) -> Any:
         cx = lesson.VariableContext(config, variables)
@@ -69,7 +76,7 @@ def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
 def likeness_of(lesson: Lesson, config: Config) -> Likeness:
     try:
         surprises, loss = _probe(lesson, config)
-    except (ValueError, TypeError, LookupError, AssertionError):  # an edit needs its own sizes
+    except MISFITS:
         surprises, loss = [], 0.0
     copy = f"lesson-{zlib.crc32(source_of(lesson)):08x}.py.txt"  # so named that nothing runs it
     return Likeness(lesson.file.name, copy, surprises, loss)

@@ -21,6 +21,7 @@ from tpu_utils import require
 from .. import Lesson
 from ..model import config_file, likeness, model_folder
 from ..model.hub import WEIGHTS
+from ..model.shortcuts import check_shortcuts
 from ..model.vocabulary import read_tokenizer
 from ..system import chips, hosts
 from ..system.console import alert, say, warn
@@ -183,6 +184,9 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     if scopes:
         remedy = 'pass cx.scope("another") to the second'
         alert(f"two calls of dropout in the scope '{scopes[0]}' draw the same mask: {remedy}")
+    parts = ["uneven parts" if options.template else "parts"]
+    is_cut = mesh.size * plan.recipe.accumulate > 1
+    check_shortcuts(lesson, plan.config, "blocks", "cache", *parts if is_cut else [])
     report.say_tokens(plan, bool(saved))
     material.say(plan)
     if leak := material.leak():

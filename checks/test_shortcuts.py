@@ -1,0 +1,74 @@
+"""An edit that a faster path cannot follow is warned of, and the remedy works."""
+
+import zlib
+
+import pytest
+from extras.support import SHAPE, edited, run
+from processes import PRODUCT
+
+import jax_transformer as jt
+import test_transformer  # noqa: F401 - for its eight devices
+from gpt2_extras import Lesson
+from gpt2_extras.model import shortcuts
+
+MASK = "visible_ts = distance_ts >= 0"
+PREFIX = MASK, "visible_ts = (distance_ts >= 0) | (np.arange(S) < 150)"
+MEAN = "return surprise_bt.mean(where=Y_bt >= 0)"
+BY_ROW = MEAN, "return (surprise_bt.sum(1) / (Y_bt >= 0).sum(1)).mean()"
+EDITS = [
+    (PREFIX, {"blocks", "cache"}),
+    ((MASK, "visible_ts = np.tril(np.ones((T, S), bool))"), {"blocks", "cache"}),
+    ((MASK, "visible_ts = distance_ts >= -1"), {"blocks", "cache"}),
+    ((MASK, "visible_ts = (distance_ts >= 0) | (np.arange(S) < 8)"), {"cache"}),
+    ((MASK, "visible_ts = np.tril(np.ones((T, T), bool))"), {"blocks", "cache"}),  # they raise
+    (("sqrt(Q_bhtk.shape[-1])", "log(1 + K_bhsk.shape[2])"), {"blocks", "cache"}),
+    (("    D = X_btd.shape[-1]\n", "    D, X_btd = X_btd.shape[-1], X_btd.cumsum(1)\n"), {"cache"}),
+    ((MEAN, f"{MEAN} + 0.01 * logits_btv.var(0).mean()"), {"parts", "uneven parts"}),
+    (BY_ROW, {"uneven parts"}),
+    ((MASK, "visible_ts = (distance_ts >= 0) & (distance_ts < 4)"), set()),
+    (('cx.scope(f"h.{i}")', 'cx.scope("h.0")'), set()),
+]  # fmt: skip
+
+
+def warned(lesson, capsys):
+    config, found = lesson.Config(n_ctx=300, n_embd=16, n_head=2), set()
+    for name in shortcuts._SHORTCUTS:
+        shortcuts.check_shortcuts(Lesson(vars(lesson)), config, name)
+        found |= {name} if capsys.readouterr().err else set()
+    return found
+
+
+@pytest.mark.parametrize("edit, expected", EDITS, ids=[edit[1] for edit, _ in EDITS])
+def test_the_shortcuts_that_an_edit_breaks_are_named(edit, expected, capsys):
+    assert warned(edited(edit), capsys) == expected
+
+
+def test_the_remedies_work(capsys):
+    whole = "size = 256 if cx.config.dropout else 128", "size = cx.config.n_ctx"
+    uncached = "cache = empty_cache(", "cache = None and ("
+    assert not warned(edited(PREFIX, whole, uncached), capsys)
+
+
+def test_each_command_warns_every_time_of_what_it_uses(capsys):
+    mine = edited(PREFIX, BY_ROW)
+    for command, expected in [
+        (f"text.txt {SHAPE} --n-ctx 300 --steps 1 --out run", ["blocks of", "cache"]),
+        ("sample run --tokens 1", ["`cache = None`"]),
+        ("eval run text.txt --eval-tokens 9", ["`size = cx.config.n_ctx`"]),
+        (f"text.txt {SHAPE} --n-ctx 99 --steps 1 --template {{line}}", ["cache", "--accumulate 1"]),
+    ]:
+        run(command, mine)
+        lines = [line for line in capsys.readouterr().err.splitlines() if "other numbers" in line]
+        assert all(words in line for words, line in zip(expected, lines, strict=True))
+
+
+def test_the_released_lesson_passes_and_is_spared_the_trial_and_so_is_a_file_that_has_passed(
+    monkeypatch, capsys
+):
+    checksum = zlib.crc32(PRODUCT.read_text().encode())
+    assert shortcuts._AS_RELEASED == checksum, f"set _AS_RELEASED to 0x{checksum:08X}"
+    monkeypatch.setenv("XDG_CACHE_HOME", "empty")
+    copy = edited(("import math\n", "import math  # mine\n"))
+    assert not warned(copy, capsys)
+    monkeypatch.setattr(shortcuts, "_differs", lambda *args: True)
+    assert not warned(copy, capsys) and not warned(jt, capsys)

@@ -1,0 +1,94 @@
+"""Can the lesson's faster paths follow its edits? Try each on made-up numbers, with and without."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import tpu_utils
+
+from .. import Lesson
+from ..system import chips, hosts
+from ..system.console import alert
+from ..system.debugger import swapped, unwatched
+from .likeness import MISFITS, made_up, source_of
+
+_AS_RELEASED = 0xB974BAF1  # the checksum of jax_transformer.py, which the tests show to pass
+
+
+def _blocks(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
+    cx = lesson.VariableContext(config, shortcuts=lesson.Shortcuts(blocked=fast))
+    return jax.jit(lambda W: lesson.transformer(replace(cx, variables=W), ids[None]))(W)
+
+
+def _cache(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
+    """The logits of the second new token, after a short prompt and after a long one."""
+    real, seen, found = lesson.decode_step, [], []
+
+    def decode_step(*args: Any, **kwargs: Any) -> Any:
+        seen.append(real(*args, **kwargs))
+        return seen[-1]
+
+    for prompt in ids[:-3][:5], ids[:-3]:
+        with swapped(lesson, decode_step=decode_step):
+            if fast:  # it can only choose the token 0
+                list(lesson.generate(config, W, prompt, tokens=2, banned=range(1, config.n_vocab)))
+        text = np.append(prompt, 0)
+        found.append(seen[-1][0] if seen else _blocks(lesson, config, W, text, False)[0, -1])
+    return found
+
+
+def _parts(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool, cut: int = 0) -> Any:
+    """The loss, magnified since an added term may be small. The first row lacks `cut` targets."""
+    X_bt = np.stack([ids[:32], ids[:32] // 8])
+    Y_bt = np.where(np.arange(X_bt.shape[1]) < np.c_[[cut, 0]], -1, X_bt[::-1])
+    how = config, lesson.Recipe(accumulate=1 + fast), tpu_utils.make_mesh(jax.local_devices()[:1])
+    value = jax.jit(lambda state: lesson.loss_and_gradients(state, (X_bt, Y_bt), *how)[0])
+    return 50 * value(lesson.init_state(W))
+
+
+_PARTS = "a batch cut into parts", "run on one device, with --accumulate 1"
+_SHORTCUTS: dict[str, tuple[Any, str, str]] = {  # the trial, its name and how to turn it off
+    "blocks": (_blocks, "blocks of queries", "in blocked_attention, set `size = cx.config.n_ctx`"),
+    "cache": (_cache, "the key/value cache", "in generate, begin with `cache = None`"),
+    "parts": (_parts, *_PARTS),
+    "uneven parts": (partial(_parts, cut=3), *_PARTS),
+}
+
+
+def _differs(lesson: Lesson, config: Any, trial: Any) -> bool:
+    plain = None
+    with suppress(*MISFITS):
+        config, W, ids = made_up(lesson, replace(config, n_layer=min(config.n_layer, 4)))
+        plain = trial(lesson, config, W, ids[:-1], False)
+        return not np.allclose(trial(lesson, config, W, ids[:-1], True), plain, 0, 1e-3, True)
+    return plain is not None  # only the shortcut has failed
+
+
+def check_shortcuts(lesson: Lesson, config: Any, *names: str) -> None:
+    """Warn of each of these shortcuts that changes the lesson's numbers. A pass is remembered."""
+    source = source_of(lesson).replace(b"\r", b"")
+    for name in names if zlib.crc32(source) != _AS_RELEASED else ():
+        trial, what, remedy = _SHORTCUTS[name]
+        key = zlib.crc32(source + f"{name} {config}".encode(), _AS_RELEASED)
+        passed = hosts.user_cache() / "jax_transformer" / f"passed-{key:08x}"
+        if (name == "blocks" and config.n_ctx <= 128) or (source and os.path.exists(passed)):
+            continue
+        with unwatched(), chips.hasty_compiler():
+            differs = _differs(lesson, config, trial)
+        if differs:
+            if name == "cache" and not hasattr(lesson, "Context"):  # before version 1.3
+                remedy = f"make your edits in a copy of the new jax_transformer.py, and {remedy}"
+            problem = f"{lesson.file.name} gives other numbers with {what} than without"
+            alert(f"{problem}, so what runs is not what is written; to turn that off, {remedy}")
+            continue
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
