@@ -7,9 +7,14 @@ The folders are layers: commands, run, model, text, system. Each imports only fr
 """
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tpu_utils import require
+
+if TYPE_CHECKING:
+    from jax_transformer import Batch, Config, Metrics, Recipe, TrainState, Variables
+else:  # these are only for annotations: the real ones are the lesson's
+    Batch = Config = Metrics = Recipe = TrainState = Variables = Any
 
 
 class Lesson:

@@ -12,8 +12,7 @@ from tpu_utils import UserError
 
 from . import Lesson
 from .commands import compare, evaluate, sample, train
-from .commands.flags import Parser
-from .commands.using import Using
+from .commands.flags import Parser, Using
 from .run.saved import where_to_resume
 from .run.settings import Options
 from .system import console, hosts

@@ -11,7 +11,7 @@ import pytest
 from support import SHAPE, contents, log_of, refusal, run, with_merges, write
 
 import jax_transformer as jt
-from gpt2_extras.run.rows import each_example_once
+from gpt2_extras.run.material import each_example_once
 from gpt2_extras.text.corpus import Source
 from gpt2_extras.text.examples import Template, read_examples
 from gpt2_extras.text.records import read_records

@@ -1,20 +1,86 @@
 """`compare`: runs side by side, to see whether a change helped."""
 
 import ast
+import json
+import math
 import statistics
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_letters
+from typing import Any
 
 from tpu_utils import require
 
 from .. import Lesson
+from ..model.hub import WEIGHTS
+from ..model.likeness import read_likeness
+from ..model.safetensors import read_notes, read_shapes
+from ..model.vocabulary import checksum, read_tokenizer
 from ..run import report
+from ..run.first_command import COMMAND
 from ..run.settings import Flags
-from ..run.summary import Summary, is_run, summarise
+from ..run.writer import Entry, read_log
 from ..system.console import say, warn
+from ..system.files import read_json, reading
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What a run's folder says of how it went. It needs no lesson, so it reads any lesson's."""
+
+    folder: Path
+    seed: int
+    traits: dict[str, str]  # all else that it was told and given, as text
+    source: Path | None  # the copy of the lesson that trained it; formats 1 and 2 have none
+    tokenizer: str  # a checksum
+    val_text: str  # a fingerprint
+    val_tokens: int | None  # format 1 did not log them
+    val_loss: float | None  # the last
+    weights: int
+    speed: float  # tokens a second
+    log: list[Entry]
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / WEIGHTS).is_file() and "run" in read_notes(folder / WEIGHTS)
+
+
+def _first_flags(folder: Path) -> dict[str, Any]:
+    with suppress(ValueError, LookupError, TypeError):
+        return dict(read_json(folder / COMMAND)["flags"])
+    return {}
+
+
+def _summarise(folder: Path) -> _Summary:
+    weights, flags = folder / WEIGHTS, _first_flags(folder)
+    with reading(weights):
+        run = json.loads(read_notes(weights)["run"])
+        settings, identity, step = dict(run["settings"]), dict(run["identity"]), int(run["step"])
+        seed, steps, text = int(settings.pop("seed")), int(settings["steps"]), identity["the text"]
+    log = [entry for entry in read_log(folder) if entry["step"] <= step]
+    last = next((entry for entry in reversed(log) if "val_loss" in entry), {})
+    traits = settings | {name: flags[name] for name in ("init", "template") if name in flags}
+    traits |= {name: f"has {value}" for name, value in identity.items() if "text" in name}
+    traits |= {"each_once": bool(run.get("each_once"))}
+    traits["validated at"] = (
+        "the end" if last.get("step") == steps else f"step {last.get('step', 0)}"
+    )
+    likeness = read_likeness(weights)
+    return _Summary(
+        folder=folder,
+        seed=seed,
+        traits={name: str(value) for name, value in traits.items()},
+        source=folder / Path(likeness.copy).name if likeness else None,
+        tokenizer=checksum(read_tokenizer(folder, folder)),
+        val_text=str(identity.get("the validation text", f"the last tenth of {text}")),
+        val_tokens=last.get("val_tokens"),
+        val_loss=last.get("val_loss"),
+        weights=sum(map(math.prod, read_shapes(weights))),
+        speed=statistics.median([entry["tokens_per_second"] for entry in log[1:] or log] or [0]),
+        log=log,
+    )
 
 
 @dataclass(frozen=True)
@@ -22,10 +88,10 @@ class _Group:
     """Runs that differ only in their seed."""
 
     mark: str
-    runs: list[Summary]
+    runs: list[_Summary]
 
     @property
-    def first(self) -> Summary:
+    def first(self) -> _Summary:
         return self.runs[0]
 
     @property
@@ -44,25 +110,25 @@ class _Group:
         return {step: statistics.fmean(by_step[step]) for step in sorted(by_step)}
 
 
-def _runs(words: list[str]) -> list[Summary]:
+def _runs(words: list[str]) -> list[_Summary]:
     """A folder that is no run stands for the runs in it."""
     found = []
     for folder in map(Path, words):
         require(folder.exists(), f"there is no run '{folder}'")
-        runs = [folder] if is_run(folder) else list(filter(is_run, sorted(folder.glob("*"))))
+        runs = [folder] if _is_run(folder) else list(filter(_is_run, sorted(folder.glob("*"))))
         if not runs:
             warn(f"leaving out {folder}, which has no save of a run")
         found += runs
     require(found, "compare takes the folders of runs, as in: compare runs/*")
-    return list(map(summarise, found))
+    return list(map(_summarise, found))
 
 
-def _source_name(run: Summary) -> str:
+def _source_name(run: _Summary) -> str:
     return run.source.name if run.source else "not kept"
 
 
-def _grouped(runs: list[Summary]) -> list[_Group]:
-    groups: dict[str, dict[int, Summary]] = defaultdict(dict)
+def _grouped(runs: list[_Summary]) -> list[_Group]:
+    groups: dict[str, dict[int, _Summary]] = defaultdict(dict)
     for run in runs:
         scored_on = run.tokenizer, run.val_text, run.val_tokens
         group = groups[repr((sorted(run.traits.items()), _source_name(run), scored_on))]
@@ -82,7 +148,7 @@ def _definitions(source: Path | None) -> dict[str, str]:
     return {}
 
 
-def _differences(run: Summary, firsts: list[Summary]) -> str:
+def _differences(run: _Summary, firsts: list[_Summary]) -> str:
     """The run's value for whatever the groups do not all share."""
     names = dict.fromkeys(name for other in firsts for name in other.traits)
     varied = [name for name in names if len({other.traits.get(name) for other in firsts}) > 1]
@@ -115,7 +181,7 @@ def _say_table(groups: list[_Group]) -> None:
         say(f"{group.mark}{numbers}  {text}".replace("\n", r"\n").replace("\t", r"\t"))
 
 
-def _obstacle(one: Summary, other: Summary) -> str:
+def _obstacle(one: _Summary, other: _Summary) -> str:
     """Why the losses of two runs cannot be compared, if they cannot."""
     if one.tokenizer != other.tokenizer:
         return "their tokenizers differ; `eval` gives bits per byte, which can be"

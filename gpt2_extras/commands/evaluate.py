@@ -23,7 +23,7 @@ from ..text.corpus import Corpus, Source
 from ..text.examples import Examples, Template, read_examples
 from ..text.text_files import CHUNK
 from ..text.tokenizer import Tokenizer
-from .using import Using
+from .flags import Using
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,23 @@
-"""Flags, made from the fields of dataclasses."""
+"""Flags, made from the fields of dataclasses, and those that `sample` and `eval` share."""
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import Field, fields
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import Field, dataclass, fields
 from functools import partial
-from typing import Any, NoReturn, get_args, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, get_args, get_type_hints
 
-from tpu_utils import UserError
+from tpu_utils import UserError, fast_dtype
 
-from ..run.beginning import spelling
-from ..run.settings import Flags
+from .. import Config, Lesson, Variables
+from ..model.model_folder import read_model
+from ..run.first_command import spelling
+from ..run.presets import edited_defaults
+from ..run.settings import Debug, Encoding, Flags, fill
+from ..system import debugger
+from ..system.console import alert
+from ..text.tokenizer import Tokenizer
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,3 +57,23 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
+
+
+@dataclass(frozen=True)
+class Using:
+    """How to use a trained model."""
+
+    encoding: Encoding = "utf-8"
+    dtype: Annotated[str, "of activations: float32 or bfloat16; default: the faster"] = ""
+    debug: Debug = False
+
+    def load(self, lesson: Lesson, model: str | Path) -> tuple[Config, Variables, Tokenizer]:
+        """The variables are still on the host."""
+        with debugger.unwatched():
+            config, variables, tokenizer = read_model(lesson, model, alert)
+        dtype = self.dtype or edited_defaults(lesson).get("dtype") or fast_dtype()
+        return fill(lesson.Config, vars(config) | {"dtype": dtype}), variables, tokenizer
+
+    def watching(self, lesson: Lesson) -> AbstractContextManager[None]:
+        plain = self.debug or debugger.wants_nans()
+        return debugger.plain_inference(lesson) if plain else nullcontext()

@@ -1,7 +1,5 @@
 """`sample`: from a prompt to text on the screen."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import math
@@ -13,11 +11,11 @@ from inspect import signature
 from itertools import chain, takewhile, tee
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from tpu_utils import require
 
-from .. import Lesson
+from .. import Config, Lesson, Variables
 from ..model.hub import WEIGHTS
 from ..model.model_folder import move_to_device
 from ..model.shortcuts import check_shortcuts
@@ -26,13 +24,9 @@ from ..system import hosts
 from ..system.console import say, say_sampled, warn
 from ..text.text_files import decode, read_text
 from ..text.tokenizer import Tokenizer
-from .using import Using
+from .flags import Using
 
-if TYPE_CHECKING:
-    from jax_transformer import Config, Variables
-
-    Model = tuple[Config, Variables, Tokenizer]
-
+Model = tuple[Config, Variables, Tokenizer]
 _MOST_ROWS, _BATCH_BYTES = 32, 2**30  # in one batch of samples
 
 

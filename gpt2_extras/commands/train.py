@@ -10,7 +10,7 @@ from tpu_utils import UserError, require
 
 from .. import Lesson
 from ..run import loop, report, start
-from ..run.beginning import command_line
+from ..run.first_command import command_line
 from ..run.settings import Flags, make_plan
 from ..system import debugger, hosts
 from ..system.console import say, say_sampled

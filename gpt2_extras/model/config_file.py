@@ -1,20 +1,16 @@
 """config.json: which GPT-2 a folder holds."""
 
-from __future__ import annotations
-
 import json
 import math
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 from tpu_utils import require
 
+from .. import Config
 from ..system.files import Pieces, read_json, reading
 from ..text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jax_transformer import Config
 
 SHAPE = {  # our name -> its name in config.json
     "n_vocab": "vocab_size",

@@ -4,25 +4,20 @@ The source cannot tell, since a print or an upgrade changes it too. So each less
 weights and tokens, and a save keeps the result. A large model is narrowed for this, to be quick.
 """
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from .. import Lesson
+from .. import Config, Lesson
 from ..system.debugger import swapped
 from ..system.files import reading
 from .safetensors import read_notes
-
-if TYPE_CHECKING:
-    from jax_transformer import Config
 
 _ROUNDING = 1e-3  # nats: far more than float32 differs by between machines
 MISFITS = ValueError, TypeError, LookupError, AssertionError  # if an edit needs its own sizes

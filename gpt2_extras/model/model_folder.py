@@ -1,30 +1,24 @@
 """A model is a Hugging Face GPT-2 folder, whether OpenAI trained it or we did."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from tpu_utils import UserError, require
 
-from .. import Lesson
+from .. import Config, Lesson, Variables
 from ..system.files import Pieces, read_json, reading, require_same, write_files
 from ..text.tokenizer import Tokenizer
 from . import config_file, format_1, hub, likeness
 from .hub import WEIGHTS
 from .safetensors import pack_tensors, read_notes, read_tensors
 from .vocabulary import checksum, read_tokenizer, tokenizer_files
-
-if TYPE_CHECKING:
-    from jax_transformer import Config, Variables
 
 _MASKS = ".attn.bias", ".attn.masked_bias"  # stored beside OpenAI's weights, and of no use to us
 _HEAD = "lm_head.weight"

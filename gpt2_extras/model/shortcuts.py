@@ -1,7 +1,5 @@
 """Can the lesson's faster paths follow its edits? Try each on made-up numbers, with and without."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from contextlib import suppress

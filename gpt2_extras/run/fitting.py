@@ -1,21 +1,17 @@
-"""Fitting a plan to the devices and the text, and the limits past which none is made."""
-
-from __future__ import annotations
+"""Fitting a plan to the devices and the text."""
 
 import math
 import os
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
 from tpu_utils import require
 
-if TYPE_CHECKING:
-    from jax_transformer import Config, Recipe
-
-    from .settings import Plan
+from .. import Config
+from ..system.chips import count_weights
+from .settings import Plan
 
 
 def _micro_rows(plan: Plan, platform: str) -> int:
@@ -60,28 +56,10 @@ def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize, width: i
     return replace(plan, config=config, recipe=recipe)
 
 
-def _count_weights(config: Config) -> int:
-    return config.n_embd * (12 * config.n_layer * config.n_embd + config.n_vocab + config.n_ctx)
-
-
-def require_within_limits(config: Config, recipe: Recipe) -> None:
-    """Each limit is several times what any GPT-2 needs. Past them lie hours of waiting."""
-    weights = _count_weights(config)
-    model = f"its {weights:,} weights would need {16 * weights / 1e9:,.0f} GB to train"
-    require(config.n_layer <= 1024, f"--n-layer must be at most 1,024: {model}")
-    require(config.n_ctx <= 2**16, f"--n-ctx must be at most 65,536, not {config.n_ctx:,}")
-    too_large = "lower --n-embd or --n-layer"
-    require(weights <= 2 * 10**10, f"the limit is 20 billion weights, and {model}: {too_large}")
-    tokens = max(recipe.batch_size, recipe.accumulate) * config.n_ctx
-    batch = f"{tokens:,} would need {8 * tokens / 1e9:,.1f} GB for their ids alone"
-    remedy = "lower --batch-size or --accumulate"
-    require(tokens <= 2**26, f"the limit is {2**26:,} tokens a step, and {batch}: {remedy}")
-
-
 def require_host_memory(config: Config) -> None:
     """A save holds the weights and Adam's state in the host's memory."""
     if sys.platform != "win32":
-        needed = 12 * _count_weights(config)
+        needed = 12 * count_weights(config)
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         problem = f"the model and Adam's state need {needed / 1e9:,.0f} GB of memory"
         remedy = "lower --n-embd or --n-layer, or take a smaller model"

@@ -3,8 +3,6 @@
 In a pod every host runs this, and they do everything in step.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import time
@@ -12,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +19,7 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import require
 
-from .. import Lesson
+from .. import Lesson, Metrics, TrainState
 from ..system import chips, debugger, hosts
 from ..system.console import say
 from . import report
@@ -31,11 +29,7 @@ from .settings import Plan
 from .start import Start
 from .writer import Entry, Writer
 
-if TYPE_CHECKING:
-    from jax_transformer import Metrics, TrainState
-
-    Update = tuple[TrainState, Metrics]
-
+Update = tuple[TrainState, Metrics]
 _LONGEST_SILENCE = 15  # seconds
 
 

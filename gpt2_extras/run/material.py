@@ -1,30 +1,52 @@
 """What a run learns from: a text or examples. The rest of the run treats the two alike."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from itertools import count
+from typing import Any
 
 import numpy as np
 
-from .. import Lesson
+from .. import Batch, Config, Lesson
 from ..model import format_1
 from ..system.console import say
 from ..system.debugger import unwatched
-from ..text import overlap
-from ..text.corpus import Source
+from ..text.corpus import Corpus, Source
 from ..text.examples import Examples, Template, read_examples
-from ..text.split import Sources, listed, read_split
+from ..text.split import Sources, leak_warning, listed, read_split, shared_part
 from ..text.text_files import CHUNK
-from . import rows
-from .scores import Scorer, Total
+from .scores import Rows, Scorer, Total
 from .settings import Plan
 from .writer import Entry
 
-if TYPE_CHECKING:
-    from jax_transformer import Batch
+
+def each_window_once(lesson: Lesson, config: Config, tokens: Corpus, seed: int) -> Rows:
+    """Whole windows, in strides that share no factor with their number, and so visit them all."""
+    n = (len(tokens) - 1) // config.n_ctx
+    stride = next(s for s in count(int(n * 0.618) + 1) if math.gcd(s, n) == 1)
+    first = np.random.RandomState(seed).randint(n, dtype=np.int64)
+
+    def rows(row_b: np.ndarray) -> Batch:
+        window_b = (first + row_b.astype(np.int64) % n * stride) % n
+        return lesson.windows(config, tokens, window_b * config.n_ctx)
+
+    return rows
+
+
+def each_example_once(examples: Examples, seed: int) -> Rows:
+    """Every pass over the examples has its own shuffle."""
+    n, width = len(examples), examples.width
+
+    @lru_cache(2)
+    def order(passes_done: int) -> np.ndarray:
+        return np.random.RandomState([seed, passes_done]).permutation(n)
+
+    def rows(row_b: np.ndarray) -> Batch:
+        return examples.rows(np.array([order(row // n)[row % n] for row in row_b.tolist()]), width)
+
+    return rows
 
 
 def _say_files(sources: Sources, held_out: str) -> None:
@@ -62,12 +84,12 @@ class Text:
         say(f"losses to beat: {guess:.2f} by guessing, {packed:.2f} by the compressor zlib")
 
     def leak(self) -> str:
-        return overlap.warning(overlap.shared_part(self.train, self.val))
+        return leak_warning(shared_part(self.train, self.val))
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
         """For the lesson's `train`: tokens, or a function for its rows."""
         if plan.fitting.each_once:
-            return rows.each_window_once(lesson, plan.config, self.train, plan.recipe.seed)
+            return each_window_once(lesson, plan.config, self.train, plan.recipe.seed)
         return self.train
 
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
@@ -107,10 +129,10 @@ class Task:
         say(f"the first is to answer {prompt[-200:]!r} with {answer[:200]!r}, and then to end")
 
     def leak(self) -> str:
-        return overlap.warning(self.val.share_in(self.train), "set")
+        return leak_warning(self.val.share_in(self.train), "set")
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
-        return rows.each_example_once(self.train, plan.recipe.seed)
+        return each_example_once(self.train, plan.recipe.seed)
 
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
         total = Total()

@@ -1,11 +1,9 @@
 """What a run shows: its plan, its progress and how it went."""
 
-from __future__ import annotations
-
 import math
 import re
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +12,8 @@ from jax.sharding import Mesh
 from ..system import chips
 from ..system.console import drop_output, say
 from ..text.split import listed
+from .settings import Plan
 from .writer import Entry
-
-if TYPE_CHECKING:
-    from .settings import Plan
 
 _CLEARLY = 0.02  # nats: more than val_loss wavers late in a run
 

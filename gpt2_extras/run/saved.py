@@ -11,23 +11,20 @@ import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from tpu_utils import require
 
-from .. import Lesson
+from .. import Config, Lesson, TrainState
 from ..model import config_file, format_1, model_folder
 from ..model.hub import TOKENIZER_FILES, WEIGHTS
 from ..model.safetensors import read_notes, read_tensors
 from ..system.console import alert
 from ..system.files import reading, require_same
-from .beginning import Beginning, command_line, read_beginning
-
-if TYPE_CHECKING:
-    from jax_transformer import Config, TrainState
+from .first_command import FirstCommand, command_line, read_first_command
 
 VERSION = 3
 
@@ -41,19 +38,19 @@ class Saved:
     settings: dict[str, Any]  # and may
     format_1_split: bool  # it began in format 1, which joined all files and cut off a tenth
     each_once: bool  # its batches are whole windows, each read once a pass
-    beginning: Beginning | None  # format 1 kept none
+    command: FirstCommand | None  # format 1 kept none
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> Saved:
         """The reverse of `asdict`."""
-        beginning = values["beginning"] and Beginning(**values["beginning"])
-        return replace(Saved(**values), beginning=beginning)
+        command = values["command"] and FirstCommand(**values["command"])
+        return replace(Saved(**values), command=command)
 
     def how_to_resume(self, lesson: Lesson, folder: Path) -> str:
-        if self.beginning is None:
+        if self.command is None:
             return f"to resume {folder}, give the text that it began with"
-        flags = self.beginning.flags | {"out": folder}
-        return f"the run began as: {command_line(lesson, self.beginning.texts, flags)}"
+        flags = self.command.flags | {"out": folder}
+        return f"the run began as: {command_line(lesson, self.command.texts, flags)}"
 
 
 def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
@@ -79,8 +76,8 @@ def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
         if odd := {*settings, *config_file.SHAPE, "steps", "warmup"} - set(sound):
             raise ValueError(f"its setting {min(odd)} is not valid")
         how = format_1.began_so(run), bool(run.get("each_once"))
-        beginning = read_beginning(folder, [options, *kinds])
-        return Saved(int(run["step"]), identity, settings, *how, beginning)
+        command = read_first_command(folder, [options, *kinds])
+        return Saved(int(run["step"]), identity, settings, *how, command)
 
 
 def where_to_resume(folder: Path) -> str:

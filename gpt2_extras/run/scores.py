@@ -1,11 +1,9 @@
 """Scoring a long text or many examples, a batch at a time. To stop, raise in `between`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,15 +11,12 @@ from jax.sharding import Mesh
 
 import tpu_utils
 
-from .. import Lesson
+from .. import Batch, Config, Lesson, Variables
 from ..system.console import progress
 from ..text.corpus import Corpus
 from ..text.examples import Examples
 
-if TYPE_CHECKING:
-    from jax_transformer import Batch, Config, Variables
-
-    from .rows import Rows
+Rows = Callable[[np.ndarray], Batch]  # from row numbers to rows, as the lesson's `train` takes
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,26 @@
 """What a run is to do. Presets, edited defaults, a save and the flags become one typed `Plan`."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from tpu_utils import UserError, require
 
-from .. import Lesson
+from .. import Config, Lesson, Recipe
 from ..model import config_file, format_1, hub, model_folder
 from ..model.vocabulary import load_tokenizer
+from ..system.chips import count_weights
 from ..system.debugger import wants_nans
 from ..system.files import require_same
 from ..text.examples import Template
 from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
-from .beginning import Beginning, beginning_here, spelling
-from .fitting import require_within_limits
+from .first_command import FirstCommand, spelling, this_command
 from .presets import FOR_EXAMPLES, PRESETS, edited_defaults
 from .saved import Saved
-
-if TYPE_CHECKING:
-    from jax_transformer import Config, Recipe
 
 Flags = dict[str, Any]  # only those that were given
 _FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
@@ -81,7 +76,7 @@ class Plan:
     tokenizer: Tokenizer
     vocabulary: str  # the model that the tokenizer is from; none for bytes
     edits: dict[str, tuple[Any, str]]  # each edited default, and what may have overridden it
-    beginning: Beginning  # this command, to be kept if it begins the run
+    command: FirstCommand  # this command, to be kept if it begins the run
     width: int = 0  # tokens in a row, which `fit` sets: examples may need less than the context
 
     @property
@@ -115,8 +110,8 @@ def _inherited(lesson: Lesson, flags: Flags, saved: Saved | None) -> tuple[Flags
     """
     if saved is None:
         return {}, {}
-    if saved.beginning:
-        first = {k: v for k, v in saved.beginning.flags.items() if k not in _FOR_THIS_TIME}
+    if saved.command:
+        first = {k: v for k, v in saved.command.flags.items() if k not in _FOR_THIS_TIME}
         presets = [_preset_name(first)]
     else:
         first, presets = {}, format_1.likeliest_presets(lesson, saved.settings, PRESETS)
@@ -183,6 +178,20 @@ def _tokenizer(options: Options, sources: Sources) -> tuple[Tokenizer, str]:
         raise UserError(f"{files} is taken to hold GPT-2's ids, but {error}") from None
 
 
+def _require_within_limits(config: Config, recipe: Recipe) -> None:
+    """Each limit is several times what any GPT-2 needs. Past them lie hours of waiting."""
+    weights = count_weights(config)
+    model = f"its {weights:,} weights would need {16 * weights / 1e9:,.0f} GB to train"
+    require(config.n_layer <= 1024, f"--n-layer must be at most 1,024: {model}")
+    require(config.n_ctx <= 2**16, f"--n-ctx must be at most 65,536, not {config.n_ctx:,}")
+    too_large = "lower --n-embd or --n-layer"
+    require(weights <= 2 * 10**10, f"the limit is 20 billion weights, and {model}: {too_large}")
+    tokens = max(recipe.batch_size, recipe.accumulate) * config.n_ctx
+    batch = f"{tokens:,} would need {8 * tokens / 1e9:,.1f} GB for their ids alone"
+    remedy = "lower --batch-size or --accumulate"
+    require(tokens <= 2**26, f"the limit is {2**26:,} tokens a step, and {batch}: {remedy}")
+
+
 def make_plan(
     lesson: Lesson,
     flags: Flags,
@@ -212,7 +221,7 @@ def make_plan(
         values |= _shape_of_init(lesson, options.init, values, flags, may_shorten)
         origins |= {name: "--init" for name in config_file.SHAPE if name not in flags}
     config = fill(lesson.Config, values)
-    require_within_limits(config, recipe)
+    _require_within_limits(config, recipe)
 
     if resumed:
         tokenizer, vocabulary = resumed[1], options.out if resumed[1].ranks else ""
@@ -224,5 +233,5 @@ def make_plan(
         config = replace(config, n_vocab=tokenizer.n_vocab)
     fitting = fill(Fitting, values | {"fixed": _fixed(origins)})
     edits = {name: (default, origins[name]) for name, default in edited_defaults(lesson).items()}
-    began = beginning_here(list(texts), flags, out)
+    began = this_command(list(texts), flags, out)
     return Plan(config, recipe, options, fitting, sources, tokenizer, vocabulary, edits, began)

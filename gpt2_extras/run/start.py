@@ -1,7 +1,5 @@
 """Getting a run to its starting line: devices, text, agreement of the hosts, and a first state."""
 
-from __future__ import annotations
-
 import json
 import math
 import platform
@@ -9,7 +7,7 @@ import re
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +16,7 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import require
 
-from .. import Lesson
+from .. import Lesson, TrainState
 from ..model import config_file, likeness, model_folder
 from ..model.hub import WEIGHTS
 from ..model.shortcuts import check_shortcuts
@@ -34,9 +32,6 @@ from .material import Material, read_material
 from .saved import Saved, read_saved, read_state
 from .settings import Options, Plan
 from .writer import Writer
-
-if TYPE_CHECKING:
-    from jax_transformer import TrainState
 
 
 @dataclass
@@ -133,14 +128,14 @@ def _describe(plan: Plan, material: Material, saved: Saved | None) -> Saved:
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
     if saved is None:
-        return Saved(0, identity, settings, False, plan.fitting.each_once, plan.beginning)
-    beginning = saved.beginning or plan.beginning
-    return replace(saved, identity=identity, settings=settings, beginning=beginning)
+        return Saved(0, identity, settings, False, plan.fitting.each_once, plan.command)
+    command = saved.command or plan.command
+    return replace(saved, identity=identity, settings=settings, command=command)
 
 
 def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> None:
     if saved:
-        if saved.beginning:
+        if saved.command:
             say(f"the folder has a save; {saved.how_to_resume(lesson, plan.out)}")
         if plan.options.init or plan.options.tokenizer:
             say("the weights and the tokenizer come from the save, and not from another model")

@@ -1,32 +1,27 @@
 """Writing a run's folder: its saves, and log.jsonl with an object for each logged step."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from tpu_utils import require
 
-from .. import Lesson
+from .. import Config, Lesson, TrainState
 from ..model import model_folder
 from ..model.likeness import likeness_of, source_of
 from ..model.safetensors import pack_tensors
 from ..system.console import warn
 from ..system.files import reading, write_files
 from ..text.tokenizer import Tokenizer
-from .beginning import COMMAND
+from .first_command import COMMAND
 from .saved import VERSION, Saved, optimizer_arrays
-
-if TYPE_CHECKING:
-    from jax_transformer import Config, TrainState
 
 Entry = dict[str, Any]
 _LOG = "log.jsonl"
@@ -123,8 +118,8 @@ class Writer:
         notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
         optimizer = f"optimizer-{step}.safetensors"
         files = {optimizer: pack_tensors(optimizer_arrays(state))}
-        if run.beginning:
-            files[COMMAND] = [json.dumps(asdict(run.beginning), indent=1)]
+        if run.command:
+            files[COMMAND] = [json.dumps(asdict(run.command), indent=1)]
         files[self._likeness.copy] = [self._source]
         model = self._config, state.variables, self._tokenizer
         files |= model_folder.model_files(*model, run=notes, lesson=self._likeness.note())

@@ -1,19 +1,15 @@
 """What kinds of device there are, and how to get the most from a CPU."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax
 
-if TYPE_CHECKING:
-    from jax_transformer import Config
+from .. import Config
 
 # bf16 FLOP/s of one device, by its `device_kind`. A v2, v3 or 7x chip is two devices.
 PEAK_FLOPS = {
@@ -26,6 +22,10 @@ PEAK_FLOPS = {
     "TPU7x": 1155e12,
     "NVIDIA H100 80GB HBM3": 989e12,
 }
+
+
+def count_weights(config: Config) -> int:
+    return config.n_embd * (12 * config.n_layer * config.n_embd + config.n_vocab + config.n_ctx)
 
 
 def flops_per_token(config: Config) -> int:

@@ -1,7 +1,5 @@
 """Keeping the debugger away from tracers, so that wherever it stops there are numbers."""
 
-from __future__ import annotations
-
 import bdb
 import io
 import pdb
@@ -10,15 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from .. import Lesson
-
-if TYPE_CHECKING:
-    from jax_transformer import Batch, Config, TrainState
+from .. import Batch, Config, Lesson, TrainState
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Which files to train on, and which to validate on."""
+"""What to train on and what to validate on, and whether the two overlap."""
 
 import math
 import os
@@ -7,15 +7,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from tpu_utils import require
 
 from ..system.console import warn
 from .corpus import Corpus, Source, blaming, find_sources
 from .records import TABLES
+from .text_files import CHUNK
 from .token_files import is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer
 
 _ROLE = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?)(?![a-z])")
+_PASSAGES = 1000  # sought from the validation text, evenly spread
+_PIECES = 512  # searched of the training text, at most: all of it up to 134M tokens
+_CLEAR_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -162,3 +168,35 @@ def read_split(sources: Sources, tokenizer: Tokenizer, encoding: str, n_ctx: int
     problem = f"{listed(sources.val)} is a copy of the training text, so val_loss would be too good"
     require(len(set(identity.values())) == 2, f"{problem}: validate on another")
     return Split(text, val, identity)
+
+
+def _hashes(ids: np.ndarray, length: int) -> np.ndarray:
+    """One for each passage of `length` ids, a power of two. It wraps around at 2**64."""
+    hashes, width = ids.astype(np.uint64), 1
+    while width < length:  # join the hashes of two halves
+        left = hashes[..., :-width] * np.uint64(0x9E3779B97F4A7C15 + 2 * width)
+        hashes, width = (left ^ (left >> np.uint64(29))) + hashes[..., width:], 2 * width
+    return hashes
+
+
+def shared_part(train: Corpus, val: Corpus) -> float:
+    """The share of the passages of `val` that are in `train` too, as when a file was copied."""
+    length = 32 if train.tokenizer.ranks else 128  # about 25 words
+    if len(val) < length:
+        return 0.0
+    starts = np.linspace(0, len(val) - length, min(_PASSAGES, len(val) // length)).astype(np.int64)
+    sought = _hashes(np.asarray(val[starts[:, None] + np.arange(length)]), length)[:, 0]
+    found, may_be_sought = np.zeros(len(sought), bool), np.zeros(2**20, bool)
+    may_be_sought[(sought % 2**20).astype(np.intp)] = True
+    for start in range(0, len(train) - length + 1, max(CHUNK, len(train) // _PIECES)):
+        hashes = _hashes(train.read(start, start + CHUNK + length - 1), length)
+        found |= np.isin(sought, hashes[may_be_sought[(hashes % 2**20).astype(np.intp)]])
+    return float(found.mean())
+
+
+def leak_warning(share: float, what: str = "text") -> str:
+    """Empty unless `share` is more than texts of one kind have in common."""
+    if share < _CLEAR_SHARE:
+        return ""
+    problem = f"warning: {share:.0%} of the validation {what} was found in the training {what}"
+    return f"{problem}, so val_loss is too good: look for a text that is given twice"

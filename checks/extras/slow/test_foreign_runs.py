@@ -13,7 +13,7 @@ from support import FIXTURES, PLAYS, SHAPE, TRAIN, edit_json, log_of, refusal, r
 
 import jax_transformer as jt
 from gpt2_extras import Lesson
-from gpt2_extras.run.beginning import command_line
+from gpt2_extras.run.first_command import command_line
 from test_transformer import TINY, random_variables
 
 

@@ -4,8 +4,6 @@ People pass run folders around. So no text in one is ever printed as a command, 
 unchecked: a command is built anew, from values that have the types of our own flags.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -26,7 +24,7 @@ _NEVER_KEPT = "out", "debug", "profile", "n_vocab"
 
 
 @dataclass(frozen=True)
-class Beginning:
+class FirstCommand:
     texts: list[str]
     flags: dict[str, Any]
     directory: str  # in which it was typed, as seen from the run's folder
@@ -40,11 +38,11 @@ def _lasting(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in _NEVER_KEPT}
 
 
-def beginning_here(texts: list[str], flags: dict[str, Any], out: Path) -> Beginning:
+def this_command(texts: list[str], flags: dict[str, Any], out: Path) -> FirstCommand:
     directory = os.getcwd()
     with suppress(ValueError):  # on Windows, they may be on different drives
         directory = os.path.relpath(directory, out.resolve())
-    return Beginning(texts, _lasting(flags), directory)
+    return FirstCommand(texts, _lasting(flags), directory)
 
 
 def _are_names(names: Any) -> bool:
@@ -57,7 +55,7 @@ def _found(name: str, homes: list[Path]) -> str:
     return next((path for path in paths if os.path.isfile(path) or os.path.isdir(path)), name)
 
 
-def read_beginning(folder: Path, kinds: list[Any]) -> Beginning | None:
+def read_first_command(folder: Path, kinds: list[Any]) -> FirstCommand | None:
     """`kinds` have our flags as fields. The weights are good without it, so damage is ignored."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         saved = read_json(folder / COMMAND)
@@ -70,7 +68,7 @@ def read_beginning(folder: Path, kinds: list[Any]) -> Beginning | None:
             homes = [folder.resolve() / directory, *folder.resolve().parents]
             if val:
                 flags["val"] = [_found(name, homes) for name in val]
-            return Beginning([_found(name, homes) for name in saved["texts"]], flags, directory)
+            return FirstCommand([_found(name, homes) for name in saved["texts"]], flags, directory)
     return None
 
 
