@@ -91,6 +91,29 @@ def test_the_fineweb_preset_uses_llm_cs_shards_likewise(monkeypatch):
     assert read[0].read(0, 9999).tolist() == [*IDS[900:], *IDS[200:900]]
 
 
+@pytest.mark.parametrize(
+    "given, train, val, left_out",
+    [
+        ("train.jsonl valid.jsonl test.jsonl README.md", [0], [1], [2, 3]),
+        ("wiki.train.raw wiki.dev.raw wiki.test.raw", [0], [1], [2]),
+        ("train/a.txt train/b.txt validation/a.txt test/a.txt", [0, 1], [2], [3]),
+        ("Train-00.csv TEST.csv all.csv", [0], [], [1, 2]),
+        ("night_train.txt b.txt", [0, 1], [], []),
+        ("night_train.txt acid_test.txt c.txt d.txt e.txt", [0, 1, 2, 3, 4], [], []),
+        ("valid.txt test.txt", [0, 1], [], []),
+    ],
+)
+def test_one_rule_sorts_files_of_every_kind(given, train, val, left_out):
+    paths = [Path("test", name) for name in given.split()]  # that folder's own name says nothing
+    for path in paths:
+        write(path, "text")
+    sources = split.choose_sources(["test"], [], 4)
+    found = sources.train, sources.val, sources.left_out
+    assert [sorted(paths.index(s.path) for s in part) for part in found] == [train, val, left_out]
+    scored = sorted(paths.index(source.path) for source in split.files_to_score(["test"]))
+    assert scored == (val or left_out[:1] or train)
+
+
 def test_a_name_that_only_contains_the_letters_is_no_val_file():
     write("f/train.bin", IDS[:3000])
     write("f/medieval.bin", IDS[3000:])

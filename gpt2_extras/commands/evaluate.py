@@ -13,7 +13,7 @@ from tpu_utils import require
 
 from .. import Lesson
 from ..model.shortcuts import check_shortcuts
-from ..run import start
+from ..run import report, start
 from ..run.scores import Scored, Scorer, Total
 from ..run.settings import Flags, TemplateFlag, fill
 from ..system import hosts
@@ -23,7 +23,7 @@ from ..text.corpus import Corpus, Source
 from ..text.examples import Examples, Template, read_examples
 from ..text.text_files import CHUNK
 from ..text.tokenizer import Tokenizer
-from .flags import Using
+from .flags import Using, note_template
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ def _score_examples(scorer: Scorer, examples: Examples, tokenizer: Tokenizer, ho
         say("example\tposition\tid\ttoken\tnats")
     numbers = examples.entries["number"]
     place = (lambda row, t: f"{numbers[row]}\t{t}") if how.per_token else None
-    total = _add_up(scorer.examples(examples), tokenizer, place)
-    right = f"{total.right / len(examples):.2%} of answers wholly right"
-    counts = f"{total.right:,} of {len(examples):,} examples; {total.targets:,} targets"
-    return f"{_loss(total.loss)}  {right}  ({counts})"
+    in_order = examples if how.per_token else examples.by_length()
+    total = _add_up(scorer.examples(in_order), tokenizer, place)
+    right = report.answers(total.entry(examples) | {"left_out": examples.left_out})
+    return f"{_loss(total.loss)}  {right.replace(';', f'; {total.targets:,} targets;', 1)}"
 
 
 def _read(
@@ -123,6 +123,8 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     with hosts.together():
         sources = split.files_to_score(words[1:])
         config, variables, tokenizer = using.load(lesson, words[0])
+        if not how.template:
+            note_template(words[0], "without --template, the file is scored as plain text")
         data = _read(sources, tokenizer, using.encoding, config.n_ctx, how)
         fingerprint = data.fingerprint()
     start.require_agreement(asdict(config) | {"the text": fingerprint} | asdict(how))

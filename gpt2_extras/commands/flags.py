@@ -12,11 +12,11 @@ from tpu_utils import UserError, fast_dtype
 
 from .. import Config, Lesson, Variables
 from ..model.model_folder import read_model
-from ..run.first_command import spelling
+from ..run.first_command import read_first_command, spelling
 from ..run.presets import edited_defaults
-from ..run.settings import Debug, Encoding, Flags, fill
+from ..run.settings import Debug, Encoding, Flags, Options, fill
 from ..system import debugger
-from ..system.console import alert
+from ..system.console import alert, warn
 from ..text.tokenizer import Tokenizer
 
 
@@ -77,3 +77,14 @@ class Using:
     def watching(self, lesson: Lesson) -> AbstractContextManager[None]:
         plain = self.debug or debugger.wants_nans()
         return debugger.plain_inference(lesson) if plain else nullcontext()
+
+
+def template_of(model: str | Path) -> str:
+    """The one that the run in this folder was trained with, if any."""
+    command = read_first_command(Path(model), [Options])
+    return command.flags.get("template", "") if command else ""
+
+
+def note_template(model: str | Path, advice: str) -> None:
+    if template := template_of(model).replace("\n", r"\n"):
+        warn(f'{model} was trained with the template "{template}"; {advice}')

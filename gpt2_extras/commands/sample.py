@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import math
 import os
 import sys
@@ -21,10 +22,12 @@ from ..model.model_folder import move_to_device
 from ..model.shortcuts import check_shortcuts
 from ..run.settings import Flags, fill
 from ..system import hosts
-from ..system.console import say, say_sampled, warn
+from ..system.console import alert, say, say_sampled, warn
+from ..text.examples import Template
+from ..text.records import TABLES, read_records
 from ..text.text_files import decode, read_text
 from ..text.tokenizer import Tokenizer
-from .flags import Using
+from .flags import Using, note_template, template_of
 
 Model = tuple[Config, Variables, Tokenizer]
 _MOST_ROWS, _BATCH_BYTES = 32, 2**30  # in one batch of samples
@@ -36,6 +39,8 @@ class Sampling:
 
     prompt: Annotated[str, "text to continue"] = ""
     prompt_file: Annotated[str, "file with the text to continue; - is stdin"] = ""
+    prompts: Annotated[str, "file with a prompt in each record; prints JSON lines"] = ""
+    template: Annotated[str, "makes a prompt of a record; default: the run's own"] = ""
     samples: Annotated[int, "how many continuations"] = 1
     tokens: Annotated[int, "how many tokens to add, at most"] = 200
     temperature: Annotated[float, "0 takes the likeliest token; 1 is the model's own odds"] = 0.8
@@ -45,6 +50,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         require(not (self.prompt and self.prompt_file), "give --prompt or --prompt-file, not both")
+        is_single = self.prompt or self.prompt_file
+        require(not (is_single and self.prompts), "give one prompt or --prompts, not both")
+        require(self.prompts or not self.template, "--template needs --prompts FILE")
         require(self.samples > 0, "--samples must be above 0")
         require(self.top_p <= 1, "--top-p must be from 0 to 1")
 
@@ -127,6 +135,27 @@ def _say_samples(lesson: Lesson, model: Model, prompt: str, how: Sampling) -> No
         say_sampled(_with_prompt(prompt, ids, tokenizer))
 
 
+def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> None:
+    """A line for each sample of each record. Line i has the seed `how.seed + i`."""
+    (config, _, tokenizer), template = model, Template(how.template)
+    *names, last = template.names
+    require(names, "the template has no field before its answer: give another with --template")
+    i = -1
+    for i, (line, values) in enumerate(read_records(Path(how.prompts), encoding, names, last)):
+        prompt = template.fill([*values, ""])[0]
+        ids, seeded = tokenizer.encode(prompt), replace(how, seed=how.seed + i * how.samples)
+        answers: Iterable[str | None] = [None] * how.samples
+        if len(ids) > config.n_ctx:
+            problem = f"{len(ids):,} tokens do not fit the context of {config.n_ctx:,}"
+            alert(f"{how.prompts} line {line} is too long to answer: {problem}")
+        else:
+            texts = map(tokenizer.decode, _samples(lesson, model, ids, seeded))
+            answers = map(template.last_field, texts)
+        for answer in answers:
+            say(json.dumps({"prompt": prompt, "answer": answer}))
+    require(i >= 0, f"{how.prompts} holds no records")
+
+
 def _newest_run() -> Path:
     runs = sorted(Path("runs").glob(f"*/{WEIGHTS}"), key=os.path.getmtime)
     require(runs, "there is no run in runs/: train one, or name a model such as gpt2")
@@ -137,9 +166,16 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     require(len(words) <= 1, "sample takes one MODEL: put the text to continue after --prompt")
     using, how = fill(Using, flags), fill(Sampling, flags)
     with hosts.together():
-        prompt = how.read_prompt(using.encoding)
-        config, variables, tokenizer = using.load(lesson, words[0] if words else _newest_run())
+        name, prompt = words[0] if words else _newest_run(), how.read_prompt(using.encoding)
+        require(not how.prompts or os.path.exists(how.prompts), f"there is no file {how.prompts}")
+        config, variables, tokenizer = using.load(lesson, name)
     check_shortcuts(lesson, config, "cache")
+    model = config, move_to_device(variables), tokenizer
     with using.watching(lesson):
-        _say_samples(lesson, (config, move_to_device(variables), tokenizer), prompt, how)
+        if how.prompts:
+            for_lines = "" if Path(how.prompts).suffix.lower() in TABLES else "{line}{answer}"
+            template = how.template or template_of(name) or for_lines
+            return _say_answers(lesson, model, replace(how, template=template), using.encoding)
+        note_template(name, "a prompt should be all of that up to the last field")
+        _say_samples(lesson, model, prompt, how)
     say("", end="\n" if sys.stdout.isatty() else "")

@@ -26,11 +26,6 @@ def model_fields(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict
     return config_file.model_fields(config)
 
 
-def began_so(run: dict[str, Any]) -> bool:
-    """Did the run with this header begin in format 1? Later saves remember that."""
-    return bool(run["version"] == 1 or run["format_1_split"])
-
-
 def likeliest_presets(
     lesson: Lesson, settings: dict[str, Any], presets: dict[str, dict[str, Any]]
 ) -> list[str]:
@@ -51,8 +46,8 @@ def sources(texts: Sequence[str], val: Sequence[str], out: Path) -> Sources:
 
 
 def leak_warning(sources: Sources) -> str:
-    """For a run that joins train files with their val files or their raw text. Otherwise empty."""
-    if not sources.format_1 or sort_by_name(sources.train).train == sources.train:
+    """For an older run that joins train files with their val files or raw text, else empty."""
+    if sort_by_name(sources.train).train == sources.train:
         return ""
     cause = "warning: this run began by joining its train files with the others, and keeps that."
     remedy = "For one to trust, start again with another --out."

@@ -18,21 +18,21 @@ def _micro_rows(plan: Plan, platform: str) -> int:
     """The most rows that a micro-batch should have."""
     if platform != "cpu":
         return (plan.fitting.micro_tokens or sys.maxsize) // plan.width
-    tokens = 200_000 // (
-        plan.config.n_embd * plan.config.n_layer
-    )  # 30 MB of activations is fastest
-    if plan.options.template:  # but a large model is not worth reading for one short row
-        tokens = max(tokens, 1024)
+    tokens = 200_000 // (plan.config.n_embd * plan.config.n_layer)  # 30 MB is the fastest
+    if plan.options.template:  # but most rows are far shorter than the longest
+        tokens = max(tokens, 2560)
     return tokens // plan.width
 
 
 def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize, width: int = 0) -> Plan:
     """The plan for these devices, whose faster dtype is `dtype`.
 
-    One pass over the text has `n_train` tokens, in rows of `width` or else of the whole context.
+    One pass over the text has `n_train` tokens, in rows of up to `width`, or else of the context.
     """
     plan = replace(plan, width=width or plan.config.n_ctx)
     config, recipe, fixed = plan.config, plan.recipe, plan.fitting.fixed
+    if plan.width > config.n_ctx:
+        config = replace(config, n_ctx=64 * math.ceil(plan.width / 64))
     if "dtype" not in fixed:
         config = replace(config, dtype=dtype)
 

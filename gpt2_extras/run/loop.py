@@ -45,7 +45,7 @@ class Outcome:
 class _Meter:
     """Holds each step's metrics, still on the device, until a line of the log is due."""
 
-    tokens_a_step: int
+    tokens_a_step: float
     unread: list[Metrics] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
 
@@ -115,7 +115,7 @@ class _Monitor:
         entry = self.meter.read(step)
         if validate:
             entry |= self.validate(state.variables, step)
-        report.say_step(entry, self.plan, self.mesh, step == self.first)
+        report.say_step(entry, self.plan, self.mesh, self.meter.tokens_a_step, step == self.first)
         if log:
             self.log(entry)
         if save or self.stopping:
@@ -203,7 +203,7 @@ def _finished(start: Start, monitor: _Monitor) -> TrainState:
 def run(lesson: Lesson, start: Start) -> Outcome:
     """Train from `start`, up to the last step or until we are asked to stop."""
     plan, mesh, writer = start.plan, start.mesh, start.writer
-    meter = _Meter(plan.recipe.batch_size * plan.width)
+    meter = _Meter(plan.recipe.batch_size * start.material.tokens_a_row)
     history = list(writer.history) if writer else []
     monitor = _Monitor(lesson, plan, mesh, start.material, writer, meter, history, start.step + 1)
     with ExitStack() as stack:

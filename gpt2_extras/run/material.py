@@ -35,8 +35,8 @@ def each_window_once(lesson: Lesson, config: Config, tokens: Corpus, seed: int) 
     return rows
 
 
-def each_example_once(examples: Examples, seed: int) -> Rows:
-    """Every pass over the examples has its own shuffle."""
+def each_example_once(examples: Examples, seed: int, batch_size: int) -> Rows:
+    """Every pass over the examples has its own shuffle. A batch is about as wide as its longest."""
     n, width = len(examples), examples.width
 
     @lru_cache(2)
@@ -44,7 +44,9 @@ def each_example_once(examples: Examples, seed: int) -> Rows:
         return np.random.RandomState([seed, passes_done]).permutation(n)
 
     def rows(row_b: np.ndarray) -> Batch:
-        return examples.rows(np.array([order(row // n)[row % n] for row in row_b.tolist()]), width)
+        first = int(row_b[0]) // batch_size * batch_size  # other hosts' rows count for the width
+        index_b = np.array([order(row // n)[row % n] for row in range(first, first + batch_size)])
+        return examples.rows(index_b[row_b - first], examples[index_b].padded(width))
 
     return rows
 
@@ -56,6 +58,8 @@ def _say_files(sources: Sources, held_out: str) -> None:
         say(f"training on {listed(sources.train)}, and validating on {held_out}")
     if sources.left_out:
         say(f"leaving out {listed(sources.left_out)}")
+    if warning := format_1.leak_warning(sources):
+        say(warning)
 
 
 def _capped(scored: int, whole: int) -> str:
@@ -71,11 +75,10 @@ class Text:
         self.train, self.identity, self._whole = split.train, split.identity, len(split.val)
         self.val = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
         self.width, self.tokens_a_pass, self.val_tokens = n_ctx, len(self.train), len(self.val)
+        self.tokens_a_row: float = n_ctx
 
     def say(self, plan: Plan) -> None:
         _say_files(plan.sources, "the last tenth")
-        if warning := format_1.leak_warning(plan.sources):
-            say(warning)
         sizes = f"{len(self.train):,} tokens to train on, {len(self.val):,} to validate on"
         say(f"text: {sizes}{_capped(len(self.val), self._whole)}")
         sample = self.val.read(0, CHUNK)
@@ -83,7 +86,7 @@ class Text:
         guess, packed = math.log(plan.config.n_vocab), nats / len(sample)
         say(f"losses to beat: {guess:.2f} by guessing, {packed:.2f} by the compressor zlib")
 
-    def leak(self) -> str:
+    def leak(self, plan: Plan) -> str:
         return leak_warning(shared_part(self.train, self.val))
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
@@ -113,13 +116,15 @@ class Task:
         self.identity = {"the text": self.train.fingerprint()}
         self.identity["the validation text"] = val.fingerprint()
         self.val = val.first(plan.options.eval_tokens)
-        self.width, self.val_tokens = self.train.width, self.val.n_tokens
+        self.width, self.val_tokens = max(self.train.width, val.width), self.val.n_tokens
+        self.tokens_a_row = self.train.n_tokens / len(self.train) - 1  # without padding
+        self._left_out = self.train.left_out + (val.left_out if plan.sources.val else 0)
         self.tokens_a_pass = self.width * len(self.train)
 
     @staticmethod
     def _read(plan: Plan, sources: list[Source]) -> Examples:
         template, encoding = Template(plan.options.template), plan.options.encoding
-        return read_examples(sources, template, plan.tokenizer, encoding, plan.config.n_ctx)
+        return read_examples(sources, template, plan.tokenizer, encoding, plan.room)
 
     def say(self, plan: Plan) -> None:
         _say_files(plan.sources, "a tenth of the examples")
@@ -128,18 +133,22 @@ class Task:
         prompt, answer = (plan.tokenizer.decode(ids) for ids in self.train.prompt_and_answer(0))
         say(f"the first is to answer {prompt[-200:]!r} with {answer[:200]!r}, and then to end")
 
-    def leak(self) -> str:
-        return leak_warning(self.val.share_in(self.train), "set")
+    def leak(self, plan: Plan) -> str:
+        template, tokenizer = Template(plan.options.template), plan.tokenizer
+        empty = tokenizer.encode(template.fill([""] * len(template.names))[0]) or [tokenizer.start]
+        seen, remedy = self.val.prompts_in(self.train, empty), "give --val a file of other prompts"
+        whole = leak_warning(self.val.share_in(self.train), "set was")
+        return whole or leak_warning(seen, "prompts were", remedy)
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
-        return each_example_once(self.train, plan.recipe.seed)
+        return each_example_once(self.train, plan.recipe.seed, plan.recipe.batch_size)
 
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
         total = Total()
         with unwatched() if plan.is_debugged else nullcontext():  # it is compiled: no numbers show
-            for scored in scorer.examples(self.val):
+            for scored in scorer.examples(self.val.by_length()):
                 total.add(scored)
-        return {"val_loss": total.loss, "val_right": total.right / len(self.val)}
+        return total.entry(self.val) | {"left_out": self._left_out}
 
     def prompts(self, plan: Plan) -> list[tuple[str, str]]:
         tokenizer = plan.tokenizer

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from ..system import chips
 from ..system.console import drop_output, say
+from ..text.examples import TO_FIT
 from ..text.split import listed
 from .settings import Plan
 from .writer import Entry
@@ -53,16 +54,28 @@ def say_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
             say(f"{name} was {value}, and is now {now[name]}")
 
 
+def answers(entry: Entry) -> str:
+    """How many answers were right, and all that is needed to judge that."""
+    right, n = entry["val_right"], entry["val_examples"]
+    text = f"{right:.2%} of answers wholly right  ({round(right * n):,} of {n:,} examples"
+    text += f"; always giving the commonest answer gets {entry['val_commonest']:.2%}"
+    if entry["val_unended"]:
+        text += f"; {right + entry['val_unended']:.2%} are right apart from their end-of-text"
+    if entry["left_out"]:
+        text += f"; {entry['left_out']:,} were too long, and left out: {TO_FIT}"
+    return f"{text})"
+
+
 def validation(entry: Entry) -> str:
-    right = f"  {entry['val_right']:.2%} of answers wholly right" if "val_right" in entry else ""
+    right = f"  {answers(entry)}" if "val_right" in entry else ""
     return f"val_loss {entry['val_loss']:.4f}{right}"
 
 
-def say_step(entry: Entry, plan: Plan, mesh: Mesh, is_first: bool) -> None:
+def say_step(entry: Entry, plan: Plan, mesh: Mesh, tokens_a_step: float, is_first: bool) -> None:
     step, speed = entry["step"], entry["tokens_per_second"]
     line = f"step {step:>5}  loss {entry['loss']:.4f}"
     if not is_first:  # that one's time is mostly compiling, and would mislead
-        tokens_left = (plan.recipe.steps - step) * plan.recipe.batch_size * plan.width
+        tokens_left = (plan.recipe.steps - step) * tokens_a_step
         line += f"  {speed:>9,.0f} tokens/s  {timedelta(seconds=round(tokens_left / speed))} left"
         if peak := mesh.size * chips.PEAK_FLOPS.get(mesh.devices[0].device_kind, 0):
             line += f"  {speed * chips.flops_per_token(plan.config) / peak:.0%} of peak"

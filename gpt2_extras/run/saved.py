@@ -19,14 +19,14 @@ import numpy as np
 from tpu_utils import require
 
 from .. import Config, Lesson, TrainState
-from ..model import config_file, format_1, model_folder
+from ..model import config_file, model_folder
 from ..model.hub import TOKENIZER_FILES, WEIGHTS
 from ..model.safetensors import read_notes, read_tensors
 from ..system.console import alert
 from ..system.files import reading, require_same
 from .first_command import FirstCommand, command_line, read_first_command
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Saved:
     step: int
     identity: dict[str, Any]  # must not change on resume,
     settings: dict[str, Any]  # and may
-    format_1_split: bool  # it began in format 1, which joined all files and cut off a tenth
+    began: int  # the format in which it did, whose choice of files to validate on it keeps
     each_once: bool  # its batches are whole windows, each read once a pass
     command: FirstCommand | None  # format 1 kept none
 
@@ -75,7 +75,8 @@ def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
         sound = config_file.well_typed(kinds, settings)
         if odd := {*settings, *config_file.SHAPE, "steps", "warmup"} - set(sound):
             raise ValueError(f"its setting {min(odd)} is not valid")
-        how = format_1.began_so(run), bool(run.get("each_once"))
+        is_first = run["version"] == 1 or run.get("format_1_split")
+        how = int(run.get("began", 1 if is_first else 3)), bool(run.get("each_once"))
         command = read_first_command(folder, [options, *kinds])
         return Saved(int(run["step"]), identity, settings, *how, command)
 

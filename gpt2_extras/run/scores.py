@@ -26,7 +26,7 @@ class Scored:
     row_b: np.ndarray
     Y_bt: np.ndarray
     nats_bt: np.ndarray
-    is_right_b: np.ndarray  # the row has targets, and each of them is the likeliest token
+    is_wrong_bt: np.ndarray  # there is a target, and it is not the likeliest token
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -34,8 +34,7 @@ def _measure(lesson: Lesson, config: Config, variables: Variables, batch: Batch)
     X_bt, Y_bt = batch
     cx = lesson.VariableContext(config, variables, shortcuts=lesson.Shortcuts(blocked=True))
     likeliest_bt = lesson.transformer(cx, X_bt).argmax(-1)  # the compiler runs the model only once
-    is_right_b = (likeliest_bt == Y_bt).all(-1, where=Y_bt >= 0) & (Y_bt >= 0).any(-1)
-    return Y_bt, lesson.surprises(cx, X_bt, Y_bt), is_right_b
+    return Y_bt, lesson.surprises(cx, X_bt, Y_bt), (likeliest_bt != Y_bt) & (Y_bt >= 0)
 
 
 @dataclass(frozen=True)
@@ -59,20 +58,28 @@ class Scorer:
             total += (stop - start - 1) * mean
         return total / (len(corpus) - 1)
 
-    def _batches(self, rows: Rows, count: int, width: int) -> Iterator[Scored]:
-        """`rows` must give no targets from the row `count` on."""
-        size = self.lesson.rows_to_score(replace(self.config, n_ctx=width), self.mesh)
-        firsts = range(0, count, size)
-        for first in progress("scoring", firsts, len(firsts)):
+    def _size(self, width: int) -> int:
+        return self.lesson.rows_to_score(replace(self.config, n_ctx=width), self.mesh)
+
+    def _batches(self, batches: list[tuple[Rows, range]]) -> Iterator[Scored]:
+        """Past the last real row, `Rows` must give no targets."""
+        for rows, numbers in progress("scoring", batches, len(batches)):
             self.between()
-            row_b = first + np.arange(size)
-            batch = tpu_utils.shard_rows(rows, row_b, self.mesh)
+            batch = tpu_utils.shard_rows(rows, np.array(numbers), self.mesh)
             results = _measure(self.lesson, self.config, self.variables, batch)
-            yield Scored(row_b, *tpu_utils.to_host(results))
+            yield Scored(np.array(numbers), *tpu_utils.to_host(results))
 
     def examples(self, examples: Examples) -> Iterator[Scored]:
-        width = examples.width
-        return self._batches(partial(examples.rows, width=width), len(examples), width)
+        """In their order, each batch as narrow as it can be. Narrow batches have more rows."""
+        batches, first, most = list[tuple[Rows, range]](), 0, examples.width
+        while first < len(examples):
+            width, needed = 0, examples[first : first + 1].padded(most)
+            while needed > width:
+                width, stop = needed, first + self._size(needed)
+                needed = examples[first:stop].padded(most)
+            batches.append((partial(examples.rows, width=width), range(first, stop)))
+            first = stop
+        return self._batches(batches)
 
     def windows(self, corpus: Corpus, stride: int) -> Iterator[Scored]:
         """Row i begins at token i * stride, and has only the targets that no earlier row has."""
@@ -83,8 +90,8 @@ class Scorer:
             is_old_bt = (row_b[:, None] > 0) & (np.arange(n_ctx) < n_ctx - stride)
             return X_bt, np.where(is_old_bt, -1, Y_bt)
 
-        later_rows = len(range(n_ctx, len(corpus) - 1, stride))
-        return self._batches(rows, 1 + later_rows, n_ctx)
+        count, size = 1 + len(range(n_ctx, len(corpus) - 1, stride)), self._size(n_ctx)
+        return self._batches([(rows, range(i, i + size)) for i in range(0, count, size)])
 
 
 @dataclass
@@ -94,12 +101,22 @@ class Total:
     nats: float = 0.0
     targets: int = 0
     right: int = 0  # rows
+    unended: int = 0  # rows that are right but for their last target, an example's end-of-text
 
     def add(self, scored: Scored) -> None:
         self.nats += float(scored.nats_bt.sum(dtype=np.float64, where=scored.Y_bt >= 0))
         self.targets += int((scored.Y_bt >= 0).sum())
-        self.right += int(scored.is_right_b.sum())
+        for is_wrong_t, Y_t in zip(scored.is_wrong_bt, scored.Y_bt, strict=True):
+            wrong = is_wrong_t[Y_t >= 0].tolist()
+            self.right += bool(wrong) and not any(wrong)
+            self.unended += len(wrong) > 1 and wrong[-1] and not any(wrong[:-1])
 
     @property
     def loss(self) -> float:
         return self.nats / self.targets
+
+    def entry(self, examples: Examples) -> dict[str, Any]:
+        """The score of these examples, as the log has it."""
+        counts = {"right": self.right, "unended": self.unended, "commonest": examples.commonest()}
+        shares = {f"val_{name}": count / len(examples) for name, count in counts.items()}
+        return {"val_loss": self.loss, **shares, "val_examples": len(examples)}

@@ -20,7 +20,7 @@ from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
 from .first_command import FirstCommand, spelling, this_command
 from .presets import FOR_EXAMPLES, PRESETS, edited_defaults
-from .saved import Saved
+from .saved import VERSION, Saved
 
 Flags = dict[str, Any]  # only those that were given
 _FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
@@ -77,11 +77,17 @@ class Plan:
     vocabulary: str  # the model that the tokenizer is from; none for bytes
     edits: dict[str, tuple[Any, str]]  # each edited default, and what may have overridden it
     command: FirstCommand  # this command, to be kept if it begins the run
-    width: int = 0  # tokens in a row, which `fit` sets: examples may need less than the context
+    width: int = 0  # of the longest row, which `fit` sets: examples may need less than the context
 
     @property
     def out(self) -> Path:
         return Path(self.options.out)
+
+    @property
+    def room(self) -> int:
+        """The longest example to take. A context that nobody has chosen grows to fit it."""
+        is_chosen = "n_ctx" in self.fitting.fixed or self.options.init
+        return self.config.n_ctx if is_chosen else max(self.config.n_ctx, 1024)
 
     @property
     def is_debugged(self) -> bool:
@@ -147,8 +153,8 @@ def _resolve(
 
 def _fixed(origins: dict[str, str]) -> frozenset[str]:
     """The settings that were chosen, and so are not fitted. Only a flag pins the batch size."""
-    pinned = {"an edit": set(origins) - {"batch_size"}, "the saved run": {"steps", "warmup"}}
-    pinned["a flag"] = set(origins)
+    pinned = {"a flag": set(origins), "an edit": set(origins) - {"batch_size"}}
+    pinned |= {"the saved run": {"steps", "warmup", "n_ctx"}}
     return frozenset(name for name, origin in origins.items() if name in pinned.get(origin, ()))
 
 
@@ -207,10 +213,10 @@ def make_plan(
     options, recipe = fill(Options, values), fill(lesson.Recipe, values)
     out, origins["n_vocab"] = Path(options.out), "the tokenizer"
     require_outside(out, [*texts, *options.val])
-    if saved and saved.format_1_split:
+    if saved and saved.began == 1:
         sources = format_1.sources(texts, options.val, out)
     else:
-        sources = choose_sources(texts, options.val)
+        sources = choose_sources(texts, options.val, saved.began if saved else VERSION)
 
     if saved:
         shape = config_file.SHAPE if options.init else ["n_vocab"]  # no preset changes these

@@ -29,7 +29,7 @@ from ..text.tokenizer import Tokenizer
 from . import report
 from .fitting import fit, require_host_memory
 from .material import Material, read_material
-from .saved import Saved, read_saved, read_state
+from .saved import VERSION, Saved, read_saved, read_state
 from .settings import Options, Plan
 from .writer import Writer
 
@@ -128,7 +128,7 @@ def _describe(plan: Plan, material: Material, saved: Saved | None) -> Saved:
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
     if saved is None:
-        return Saved(0, identity, settings, False, plan.fitting.each_once, plan.command)
+        return Saved(0, identity, settings, VERSION, plan.fitting.each_once, plan.command)
     command = saved.command or plan.command
     return replace(saved, identity=identity, settings=settings, command=command)
 
@@ -143,7 +143,10 @@ def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Sav
     verb = f"resuming at step {run.step} of" if saved else "training for"
     cut = f" (not {wish.recipe.steps}: the text is short)"
     size = f"{plan.recipe.steps} steps of {plan.recipe.batch_size} x {plan.width}"
+    size += " tokens at most" if plan.options.template else ""
     say(f"{verb} {size}{cut if plan.recipe.steps < wish.recipe.steps else ''}")
+    if plan.config.n_ctx > wish.config.n_ctx:
+        say(f"the context is {plan.config.n_ctx} tokens, to fit the examples")
     if plan.fitting.each_once and not plan.options.template:
         say("batches are whole windows, each read once a pass, in place of batch_starts")
 
@@ -184,7 +187,7 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     check_shortcuts(lesson, plan.config, "blocks", "cache", *parts if is_cut else [])
     report.say_tokens(plan, bool(saved))
     material.say(plan)
-    if leak := material.leak():
+    if leak := material.leak(plan):
         say(leak)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))

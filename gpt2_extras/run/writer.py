@@ -113,8 +113,7 @@ class Writer:
         step, run = int(state.step), self._run
         finite = all(np.isfinite(A).all() for A in jax.tree.leaves(state))
         require(finite, f"the weights are not finite at step {step}: lower --lr")
-        header = {"version": VERSION, "step": step, "format_1_split": run.format_1_split}
-        header["each_once"] = run.each_once
+        header = {"version": VERSION, "step": step, "began": run.began, "each_once": run.each_once}
         notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
         optimizer = f"optimizer-{step}.safetensors"
         files = {optimizer: pack_tensors(optimizer_arrays(state))}

@@ -6,9 +6,10 @@ import array
 import hashlib
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from ..system.console import alert, progress
 from .corpus import Source, blaming
 from .records import read_records
 from .split import listed
+from .text_files import CHUNK
 from .token_files import is_token_file
 from .tokenizer import Tokenizer
 
+TO_FIT = "shorten them, or train with a larger --n-ctx"
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 
@@ -45,6 +48,11 @@ class Template:
         prompt = (text := "".join(before)).rstrip(" ")
         return prompt, text[len(prompt) :] + last + after
 
+    def last_field(self, answer: str) -> str:
+        """The answer without the template's own text around it."""
+        spaces = self._between[-2][len(self._between[-2].rstrip(" ")) :]
+        return answer.removeprefix(spaces).removesuffix(self._between[-1])
+
 
 _ENTRY = np.dtype(
     [
@@ -63,6 +71,7 @@ class Examples:
 
     ids: np.ndarray
     entries: np.ndarray
+    left_out: int  # for being too long
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -78,6 +87,11 @@ class Examples:
     def width(self) -> int:
         """Of the longest row. The end-of-text is a target, and is never fed."""
         return int(self.entries["length"].max()) - 1
+
+    def padded(self, most: int) -> int:
+        """A width for all these rows. Each is compiled anew, so there are few: 32, 48, 64, 96..."""
+        power = max(32, 1 << (self.width - 1).bit_length())
+        return min(most, 3 * power // 4 if 32 < self.width <= 3 * power // 4 else power)
 
     def prompt_and_answer(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         _, start, prompt, length, _ = self.entries[i].tolist()
@@ -101,6 +115,9 @@ class Examples:
         """In an order that owes nothing to the file's, or to a seed."""
         return self[np.argsort(self.entries["hash"], kind="stable")]
 
+    def by_length(self) -> Examples:
+        return self[np.argsort(self.entries["length"], kind="stable")]
+
     def hold_out(self) -> tuple[Examples, Examples]:
         """Those to train on, and a tenth to validate on. Copies of one example stay together."""
         distinct = np.unique(self.entries["hash"])
@@ -111,9 +128,33 @@ class Examples:
     def share_in(self, others: Examples) -> float:
         return float(np.isin(self.entries["hash"], others.entries["hash"]).mean())
 
+    def prompts_in(self, others: Examples, empty: list[int]) -> float:
+        """The share whose prompt one of the others has too, unless that is the `empty` one."""
+        mine = Counter(self.prompt_and_answer(i)[0].tobytes() for i in range(len(self)))
+        del mine[np.array(empty, self.ids.dtype).tobytes()]
+        theirs = (others.prompt_and_answer(i)[0].tobytes() for i in range(len(others)))
+        return sum(mine.pop(prompt, 0) for prompt in theirs) / len(self)
+
+    def commonest(self) -> int:
+        """How many have the commonest answer."""
+        answers = Counter(self.prompt_and_answer(i)[1].tobytes() for i in range(len(self)))
+        return max(answers.values())
+
     def fingerprint(self) -> str:
         checksum = zlib.crc32(self.entries["hash"].tobytes())
         return f"{len(self):,} examples with checksum {checksum:08x}"
+
+
+def _in_chunks(records: Iterator[tuple[int, list[str]]]) -> Iterator[list[list[str]]]:
+    """Enough to share the tokenizer's work, and few enough that their ids take little memory."""
+    some, size = [], 0
+    for _, values in records:
+        some.append(values)
+        size += 100 + sum(map(len, values))
+        if size > CHUNK:
+            yield some
+            some, size = [], 0
+    yield some
 
 
 def _encoded(
@@ -122,8 +163,8 @@ def _encoded(
     """The ids of each prompt, as `sample` would feed it, and of its answer."""
     with blaming(source):
         require(not is_token_file(source.path), f"{source.path} holds tokens: drop --template")
-        records, empty = read_records(source.path, encoding, template.names), 0
-        while some := list(islice(records, 1000)):
+        empty = 0
+        for some in _in_chunks(read_records(source.path, encoding, template.names)):
             empty += sum(not values[-1].strip() for values in some)
             ids = tokenizer.encode_each([text for values in some for text in template.fill(values)])
             for prompt, answer in zip(ids[::2], ids[1::2], strict=True):
@@ -151,7 +192,7 @@ def read_examples(
     require(number, f"{listed(sources) or 'the folder'} holds no records")
     problem = f"{len(too_long):,} of the {number:,} examples in {listed(sources)} are too long"
     problem += f" for the context of {n_ctx:,} tokens (the longest has {max(too_long or [0]):,})"
-    require(entries, f"{problem}: shorten them, or train with a larger --n-ctx")
+    require(entries, f"{problem}: {TO_FIT}")
     if too_long:
-        alert(f"{problem}, and are left out")
-    return Examples(np.asarray(ids), np.frombuffer(entries, _ENTRY))
+        alert(f"{problem}, and are left out: {TO_FIT}")
+    return Examples(np.asarray(ids), np.frombuffer(entries, _ENTRY), len(too_long))

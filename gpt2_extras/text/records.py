@@ -1,4 +1,4 @@
-"""Records with named fields, from JSON lines, a JSON array, CSV, TSV or the lines of a text."""
+"""Records with fields, from JSON, CSV, TSV or the lines of a text."""
 
 import csv
 import json
@@ -10,13 +10,17 @@ from typing import Any
 
 from tpu_utils import UserError, require
 
+from ..system.console import warn
 from .text_files import read_text
 
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 TABLES = _JSON + _CSV
 _Numbered = Iterator[tuple[int, Any]]  # things, each with the line on which it begins
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)  # 1.50 stays 1.50
-_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder(  # 1.50 stays 1.50
+    parse_int=str, parse_float=str, parse_constant=lambda word: word.replace("NaN", "")
+)
+_ITEM = re.compile(r"[^\s,:]")  # in JSON, where the next key, value or closing bracket begins
+_ONE_COLUMN = "\uffff"  # a separator that is no character
 
 
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
@@ -36,59 +40,105 @@ def _is_preamble(line: tuple[int, str]) -> bool:
     return bool(re.fullmatch(r'[\s,;|"]*|sep=.\s*', line[1]))
 
 
-def _json_at(text: str, at: int, where: str) -> tuple[Any, int]:
-    """The value that begins at or after `at`, and where the space after it ends."""
+def _listed(names: Iterable[str]) -> str:
+    shown = ", ".join(repr(name) for name in names if name) or "none"
+    return shown if len(shown) <= 300 else f"{shown[:300]} ..."
+
+
+def _items(text: str, at: int) -> _Numbered:
+    """The keys and values in the valid JSON that opens at `at`, each with where it begins."""
+    at += 1
+    while (found := _ITEM.search(text, at)) and found[0] not in "]}":
+        value, at = _DECODER.raw_decode(text, found.start())
+        yield found.start(), value
+
+
+def _json_records(text: str, line: int, path: Path, names: Sequence[str]) -> _Numbered:
+    """Those of one value: a record, a list of them, or an object that holds such a list."""
     try:
-        value, end = _DECODER.raw_decode(text, _skip(text, at))
+        whole, at, counted = _DECODER.decode(text := text.strip()), 0, 0
     except (json.JSONDecodeError, RecursionError) as error:
+        where = f"{path} line {line + getattr(error, 'lineno', 1) - 1}"
         cause = getattr(error, "msg", "it is nested too deeply")
-        form = "the file must have an object on each line, or be one array of objects"
+        form = "the file must have an object on each line, or hold one list of objects"
         raise UserError(f"{where} is not valid JSON ({cause}): {form}") from None
-    return value, _skip(text, end)
-
-
-def _skip(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
-
-
-def _json_array(text: str, line: int, path: Path) -> _Numbered:
-    """One element at a time, so that each has its line."""
-    at, counted = _skip(text, text.index("[") + 1), 0
-    while not text.startswith("]", at):
-        line, counted = line + text.count("\n", counted, at), at
-        record, at = _json_at(text, at, f"{path} line {line}")
-        problem = f"{path} line {line} is not valid JSON: a comma or ] must follow its record"
-        require(text.startswith((",", "]"), at), problem)
+    roots = {*names, *(name.split("[")[0] for name in names)}
+    if isinstance(whole, dict) and not roots & set(whole):
+        items = list(_items(text, 0))
+        lists = {
+            key: start
+            for (_, key), (start, value) in zip(items[::2], items[1::2], strict=True)
+            if isinstance(value, list) and value and isinstance(value[0], dict)
+            if "\n" in text or roots & set(value[0])
+        }
+        problem = f"{path} has several lists of objects, {_listed(lists)}"
+        require(len(lists) < 2, f"{problem}: save the one that you mean in a file of its own")
+        at = sum(lists.values())
+    for start, record in _items(text, at) if text[at] == "[" else [(0, whole)]:
+        line, counted = line + text.count("\n", counted, start), start
         yield line, record
-        at = _skip(text, at + 1) if text[at] == "," else at
-    problem = f"{path} goes on after its array: make it one array, or put an object on each line"
-    require(_skip(text, at + 1) == len(text), problem)
 
 
-def _json_records(first: tuple[int, str], lines: _Numbered, path: Path) -> _Numbered:
-    if first[1].lstrip().startswith("["):
-        yield from _json_array(first[1] + "".join(text for _, text in lines), first[0], path)
-        return
+def _json_file(first: tuple[int, str], lines: _Numbered, path: Path, names: Any) -> _Numbered:
+    opening = first[1].strip()
+    is_unfinished = opening == "{" or (path.suffix.lower() == ".json" and opening[-1] != "}")
+    if opening[0] == "[" or is_unfinished:
+        first = first[0], first[1] + "".join(text for _, text in lines)
     for line, text in chain([first], lines):
-        if text.strip():
-            record, end = _json_at(text, 0, f"{path} line {line}")
-            require(end == len(text), f"{path} line {line} goes on after its record: break it")
-            yield line, record
+        yield from _json_records(text, line, path, names) if text.strip() else ()
 
 
-def _csv_rows(first: tuple[int, str], lines: _Numbered, path: Path, names: set[str]) -> _Numbered:
-    """The rows that are not empty. The separator is that under which the header has `names`."""
+def _cells(text: str, separator: str, **how: Any) -> list[str]:
+    return next(csv.reader([text], delimiter=separator, **how))
 
-    def merit(separator: str) -> tuple[int, int]:
-        header = next(csv.reader([first[1]], delimiter=separator, skipinitialspace=True))
-        return len(names & {name.strip() for name in header}), len(header)
 
+def _separator(first: str, path: Path, names: Sequence[str]) -> str:
+    """That under which the first row has `names`, or else that which suits the file's name."""
+    is_csv = path.suffix.lower() == ".csv"
+
+    def merit(separator: str) -> tuple[int, bool, int]:
+        header = [cell.strip() for cell in _cells(first, separator, skipinitialspace=True)]
+        is_usual = len(header) > 1 and separator in ("," if is_csv and "\t" not in first else "\t")
+        is_likely = is_csv or not all(map(str.isdecimal, names))
+        return len(set(names) & set(header)), is_usual, len(header) * is_likely
+
+    return max(f"{_ONE_COLUMN},;\t|", key=merit)
+
+
+def _is_quoted(texts: list[str], separator: str, line: int, path: Path) -> bool:
+    """In a TSV or a single column, are quotes a spreadsheet's? Mostly they are only text."""
+    is_even = len({text.count("\t") for text in texts if text.strip()}) == 1
+    reader = csv.reader(texts, delimiter=separator, strict=True)
+    joined, needless, at = [], [], 0
+    try:
+        for row in reader:
+            if any("\n" in cell and ("\t" in cell or separator != "\t") for cell in row):
+                joined.append(line + at)
+            elif separator.join(row) != texts[at].removesuffix("\n") and is_even:
+                needless += [] if re.search('[",]', "".join(row)) else [line + at]
+            at = reader.line_num
+    except csv.Error:
+        return False
+    is_quoted = not (joined and is_even and separator == "\t")
+    if doubts := joined or needless:
+        taken = "a spreadsheet's, and dropped" if is_quoted else "text"
+        problem = f"{path} line {doubts[0]} can be read in two ways, and its quotes are taken as"
+        warn(f"{problem} {taken}: if that is wrong, save the file as JSON lines")
+    return is_quoted
+
+
+def _table_rows(first: tuple[int, str], lines: _Numbered, path: Path, names: Any) -> _Numbered:
+    """The rows that are not empty."""
     csv.field_size_limit(2**31 - 1)
-    separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=merit)
-    texts, is_spaced = (text for _, text in chain([first], lines)), f"{separator} " in first[1]
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    line = first[0]
+    line, separator = first[0], _separator(first[1], path, names)
+    texts: Any = (text for _, text in chain([first], lines))
+    is_plain = False
+    if separator in ("\t", _ONE_COLUMN):
+        is_plain = not _is_quoted(texts := list(texts), separator, line, path)
+    padding = r" (?! )" if all(map(str.isdecimal, names)) else " "  # data may be indented
+    padded = [re.match(padding, cell) for cell in _cells(first[1], separator)[1:] if cell]
+    how: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if is_plain else {"strict": True}
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=all(padded or [0]), **how)
     try:
         for row in reader:
             if "".join(row).strip():
@@ -99,12 +149,19 @@ def _csv_rows(first: tuple[int, str], lines: _Numbered, path: Path, names: set[s
         raise UserError(f"{path} line {line} is a broken row ({error}): {rule}") from None
 
 
-def _csv_records(rows: _Numbered, path: Path, names: set[str]) -> _Numbered:
+def _table_records(rows: _Numbered, path: Path, names: Sequence[str], spare: str) -> _Numbered:
     line, cells = next(rows, (1, []))
-    header = [name.strip() for name in cells]
-    for name in sorted(names):
-        require(name in header, _lacking(f"the header in {path} line {line}", name, header))
-        require(header.count(name) == 1, f"{path} line {line} has two columns {name!r}: rename one")
+    header, where = [name.strip() for name in cells], f"{path} line {line}"
+    if all(map(str.isdecimal, names)):
+        if set(names) <= set(header):
+            warn(f"{where} holds the template's numbers, and so is taken as a header")
+        else:
+            header, rows = list(map(str, range(len(cells) + 1))), chain([(line, cells)], rows)
+            header.remove(spare if header[-1] in names and spare in header else header[-1])
+    for name in names:
+        problem = f"{where} has no field {name!r}; its fields are {_listed(header)}"
+        require(name in header, f"{problem} (with no header, columns are {{0}}, {{1}} and so on)")
+        require(header.count(name) == 1, f"{where} has two columns {name!r}: rename one")
     width = max((i for i, name in enumerate(header, 1) if name), default=0)
     for line, row in rows:
         if "".join(row[width:]).strip():
@@ -113,43 +170,46 @@ def _csv_records(rows: _Numbered, path: Path, names: set[str]) -> _Numbered:
         yield line, dict(zip(header, row, strict=False))
 
 
-def _listed(names: Iterable[str]) -> str:
-    shown = ", ".join(repr(name) for name in names if name) or "none"
-    return shown if len(shown) <= 300 else f"{shown[:300]} ..."
-
-
-def _lacking(where: str, name: str, present: Iterable[str]) -> str:
-    return f"{where} has no field {name!r}; its fields are {_listed(present)}"
+def _way_in(value: Any) -> str:
+    """The steps to some text inside a list or an object, as a template spells them."""
+    if not (value and isinstance(value, list | dict)):
+        return ""
+    key = 0 if isinstance(value, list) else max(value, key=lambda k: (len(str(value[k])), k))
+    return f"[{key}]{_way_in(value[key])}"
 
 
 def _field(record: Any, name: str, path: Path, line: int) -> str:
-    value = record.get(name) if isinstance(record, dict) else None
-    if isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value)):
-        return value
-    if isinstance(value, bool):
-        return json.dumps(value)
-    where = f"{path} line {line}"
+    where, value = f"{path} line {line}", record
     require(isinstance(record, dict), f'{where} is not an object with fields, as in {{"a": 1}}')
-    hint = "" if path.suffix.lower() in TABLES else f" (for more, name it {' or '.join(TABLES)})"
-    require(name in record, _lacking(where, name, record) + hint)
-    kinds = {str: "half of a character", list: "a list", dict: "an object", type(None): "null"}
-    problem = f"{where} has {kinds[type(value)]} in {name!r}, where text or a number must be"
-    raise UserError(f"{problem}; its fields are {_listed(record)}")
+    for key in [name] if name in record else re.findall(r"[^\[\]]+", name):
+        if isinstance(value, list) and key in map(str, range(-len(value), len(value))):
+            value = value[int(key)]
+        elif isinstance(value, dict) and key in value:
+            value = value[key]
+        elif value is not None:
+            fields = _listed(value if isinstance(value, dict) else record)
+            hint = "" if path.suffix.lower() in TABLES else " (for more, name it .jsonl or .csv)"
+            raise UserError(f"{where} has no field {name!r}; its fields are {fields}{hint}")
+    if isinstance(value, list | dict):
+        problem = f"{where} has {'a list' if isinstance(value, list) else 'an object'} in {name!r}"
+        raise UserError(f"{problem}: name a text inside it, as in {{{name}{_way_in(value)}}}")
+    text = json.dumps(value) if isinstance(value, bool) else value or ""
+    is_whole = text.isascii() or not re.search("[\ud800-\udfff]", text)
+    require(is_whole, f"{where} has half of a character in {name!r}: mend it")
+    return text
 
 
-def read_records(path: Path, encoding: str, names: Sequence[str]) -> Iterator[list[str]]:
-    """The fields `names` of each record, as text. The file's suffix says what it holds."""
+def read_records(path: Path, encoding: str, names: Sequence[str], spare: str = "") -> _Numbered:
+    """The fields `names` of each record, as text. A table may lack the column numbered `spare`."""
     lines: _Numbered = enumerate(_lines(read_text(path, encoding)), 1)
     records: _Numbered
-    if path.suffix.lower() not in TABLES:
-        records = (
-            (line, {"line": text.removesuffix("\n")}) for line, text in lines if text.strip()
-        )
+    if path.suffix.lower() not in TABLES and not all(map(str.isdecimal, names)):
+        records = ((n, {"line": text.removesuffix("\n")}) for n, text in lines if text.strip())
     elif not (first := next(dropwhile(_is_preamble, lines), None)):
         return
     elif path.suffix.lower() in _JSON:
-        records = _json_records(first, lines, path)
+        records = _json_file(first, lines, path, names)
     else:
-        records = _csv_records(_csv_rows(first, lines, path, set(names)), path, set(names))
+        records = _table_records(_table_rows(first, lines, path, names), path, names, spare)
     for line, record in records:
-        yield [_field(record, name, path, line) for name in names]
+        yield line, [_field(record, name, path, line) for name in names]

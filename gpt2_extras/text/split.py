@@ -18,7 +18,8 @@ from .text_files import CHUNK
 from .token_files import is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer
 
-_ROLE = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?)(?![a-z])")
+_ROLES = dict.fromkeys(["val", "valid", "validation", "dev"], "val")
+_ROLES |= {"train": "train", "training": "train", "test": "test"}
 _PASSAGES = 1000  # sought from the validation text, evenly spread
 _PIECES = 512  # searched of the training text, at most: all of it up to 134M tokens
 _CLEAR_SHARE = 0.05
@@ -51,31 +52,43 @@ def listed(sources: Sequence[Source]) -> str:
     return ", ".join(names)
 
 
-def _role(path: Path) -> str:
-    """For a token file, the last of the words "train" and "val" in its name, if any."""
-    words = _ROLE.findall(path.stem.lower()) if is_token_file(path) else []
-    return "".join(words[-1]) if words else ""
+def _roles(sources: list[Source], began: int) -> dict[Source, str]:
+    """The role that a word in its name gives a file: the last, below the folder that was named.
 
-
-def sort_by_name(sources: list[Source]) -> Sources:
-    """Use a train and val set as one, and leave out what lies with it, such as its raw text.
-
-    A folder with train files and no val file still has its texts left out: they are the same text.
+    A run that `began` before format 4 knew only token files' own names, and neither dev nor test.
     """
-    roles = {_role(source.path) for source in sources}
-    if "train" not in roles:
+    roles: dict[Source, str] = {}
+    for source in sources:
+        name = str(source.path.relative_to(source.folder or source.path.parent)).lower()
+        if began < 4:
+            name = re.sub("dev|test", "x", source.path.stem.lower()) * is_token_file(source.path)
+        for word in re.findall("[a-z]+", name):
+            roles |= {source: _ROLES[word]} if word in _ROLES else {}
+    suffixes = {source.path.suffix for source in roles}
+    alike = [source for source in sources if source.path.suffix in suffixes]
+    return roles if began < 4 or len(alike) <= 2 * len(roles) else {}  # or they are only titles
+
+
+def sort_by_name(sources: list[Source], began: int = 4) -> Sources:
+    """Use train, val and test files as a set, and leave out what lies with it, such as raw text.
+
+    Token files to train on, with no others, still have their folder's texts left out.
+    """
+    roles = _roles(sources, began)
+    kinds = set(roles.values())
+    if "train" not in kinds or (len(kinds) == 1 and not any(is_token_file(s.path) for s in roles)):
         return Sources(sources)
-    homes = {source.path.absolute().parent for source in sources if _role(source.path)}
+    homes = {source.path.absolute().parent for source in roles}
     sorted_out = Sources([])
     for source in sources:
-        path, role = source.path.absolute(), _role(source.path)
+        path, role = source.path.absolute(), roles.get(source)
         around = {path.parent}
         if source.folder:  # what lies deeper in the set's folder was not asked for by name either
             around = {p for p in path.parents if p.is_relative_to(source.folder.absolute())}
-        is_spare = "val" in roles or (source.folder and not is_token_file(path))
+        is_spare = len(kinds) > 1 or (source.folder and not is_token_file(path))
         if role == "val":
             sorted_out.val.append(source)
-        elif not role and is_spare and around & homes:
+        elif role == "test" or (not role and is_spare and around & homes):
             sorted_out.left_out.append(source)
         else:
             sorted_out.train.append(source)
@@ -108,15 +121,16 @@ def _inode(source: Source) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _for_scoring(texts: Sequence[str]) -> Sources:
-    named = sort_by_name(find_sources(texts))
-    seen = [source for source in named.train if named.val and _role(source.path)]
-    others = [source for source in named.train if source not in seen]
-    return Sources([], named.val + others, seen + named.left_out)
+def _for_scoring(texts: Sequence[str], began: int = 4) -> Sources:
+    found = find_sources(texts)
+    named, roles = sort_by_name(found, began), _roles(found, began)
+    val = named.val or [source for source in named.left_out if roles.get(source) == "test"]
+    scored = val + [source for source in named.train if not (val and source in roles)]
+    return Sources([], scored, sorted(set(found) - set(scored), key=lambda source: source.path))
 
 
 def files_to_score(texts: Sequence[str]) -> list[Source]:
-    """The files of `eval`. Of a train and val set, only the val files say anything."""
+    """The files of `eval`. Of a set, those are the val files, or else the test files."""
     sources = _for_scoring(texts)
     _check_early(sources.val)
     if sources.left_out:
@@ -130,12 +144,13 @@ def require_outside(out: Path, texts: Sequence[str]) -> None:
         require(not inside, f"{out} is inside the text, and would be read as text: move --out")
 
 
-def choose_sources(texts: Sequence[str], val: Sequence[str]) -> Sources:
-    """Sort the files of a training command."""
-    sources = sort_by_name(find_sources(texts))
+def choose_sources(texts: Sequence[str], val: Sequence[str], began: int) -> Sources:
+    """Sort the files of a training command, as the format in which the run `began` does."""
+    sources = sort_by_name(find_sources(texts), began)
     if val:
-        named = _for_scoring(val)
-        if set(map(_inode, named.val)) & set(map(_inode, sources.left_out)):
+        named = _for_scoring(val, began)
+        raw = [source for source in sources.left_out if not _roles([source], began)]
+        if set(map(_inode, named.val)) & set(map(_inode, raw)):
             warn("--val lies with the train files; if they were made from it, val_loss is too good")
         used = set(map(_inode, sources.train + named.val))
         unused = dict.fromkeys(sources.val + sources.left_out + named.left_out)
@@ -194,9 +209,8 @@ def shared_part(train: Corpus, val: Corpus) -> float:
     return float(found.mean())
 
 
-def leak_warning(share: float, what: str = "text") -> str:
+def leak_warning(share: float, what: str = "text was", remedy: str = "") -> str:
     """Empty unless `share` is more than texts of one kind have in common."""
-    if share < _CLEAR_SHARE:
-        return ""
-    problem = f"warning: {share:.0%} of the validation {what} was found in the training {what}"
-    return f"{problem}, so val_loss is too good: look for a text that is given twice"
+    problem = f"warning: {share:.0%} of the validation {what} found in training too"
+    remedy = remedy or "look for a text that is given twice"
+    return f"{problem}, so val_loss is too good: {remedy}" if share >= _CLEAR_SHARE else ""

@@ -22,7 +22,7 @@ from support import FIXTURES, PLAYS, SHAPE, TRAIN, contents, log_of, refusal, ru
 import jax_transformer as jt
 import tpu_utils
 from gpt2_extras import Lesson
-from gpt2_extras.run import fitting, presets, rows, settings, writer
+from gpt2_extras.run import fitting, material, presets, settings, writer
 from test_transformer import close, mesh_of, numpy_surprises
 
 
@@ -79,7 +79,8 @@ def test_fineweb_has_llm_cs_budget_in_parts_that_fit(model, chips, parts):
 @pytest.mark.parametrize("n", [1, 12, 97])
 def test_fineweb_reads_each_window_once_a_pass(n):
     config = jt.Config(n_ctx=2)
-    X_bt, _ = rows.each_window_once(Lesson(vars(jt)), config, np.arange(2 * n + 2), 5)(np.arange(n))
+    rows = material.each_window_once(Lesson(vars(jt)), config, np.arange(2 * n + 2), 5)
+    X_bt, _ = rows(np.arange(n))
     assert sorted(X_bt.ravel()) == list(range(2 * n))
 
 

@@ -1,0 +1,137 @@
+"""Whole runs on examples, and whether their scores can be believed."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import FIXTURES, FLAGS, SHAPE, contents, log_of, refusal, run, write
+
+import jax_transformer as jt
+from test_transformer import TINY, close, numpy_surprises, random_variables
+
+SUMS = "a,b,sum\n" + "".join(f"{a},{b},{a + b}\n" for a in range(10) for b in range(10))
+ADD = f"sums.csv --template {{a}}+{{b}}={{sum}} {SHAPE} --log-every 1"
+
+
+def test_the_share_of_right_answers_is_that_of_greedy_samples(capsys):
+    write("sums.csv", SUMS)
+    write("some.csv", "\n".join(SUMS.splitlines()[::4]))
+    output = run(f"{ADD} --val some.csv --steps 60 --lr 0.02 --warmup 20 --log-every 0 --out run")
+    config, variables, _ = jt.load_model("run")
+    right = [
+        bytes(
+            jt.generate(config, variables, f"{a}+{b}=".encode(), tokens=3, temperature=0, end=256)
+        )
+        == total.encode()
+        for a, b, total in (line.split(",") for line in SUMS.splitlines()[4::4])
+    ]
+    assert 0 < np.mean(right) < 1 and log_of()[-1]["val_right"] == np.mean(right)
+    share = f"{np.mean(right):.2%} of answers wholly right"
+    assert share in output and share in run("eval run some.csv --template {a}+{b}={sum}")
+    assert "steps of 8 x 6" in output and "100% of the validation set" in output
+    assert "plain text" not in capsys.readouterr().err
+
+
+def test_a_resume_is_exact_and_keeps_the_template(monkeypatch):
+    write("sums.csv", SUMS)
+    run(f"{ADD} --steps 30 --out whole")
+    train = jt.train
+
+    def cut_short(*arguments):
+        for step, update in enumerate(train(*arguments), 1):
+            yield update
+            if step == 15:  # in the second pass
+                raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(jt, "train", cut_short)
+        run(f"{ADD} --steps 30 --save-every 5 --out run")
+    assert "not the run" in refusal("sums.csv --template {a}+{b}{sum} --out run")
+    assert "resuming at step 15" in run("sums.csv --out run")
+    assert contents()["model.safetensors"] == contents("whole")["model.safetensors"]
+
+
+def test_fine_tuning_on_examples_takes_three_passes(model):
+    write("sums.csv", SUMS)
+    assert "33 steps of 8 x 6" in run("sums.csv --template {a}+{b}={sum} --init m --out run")
+
+
+def test_the_context_fits_the_examples_and_what_is_left_out_is_said_beside_the_score():
+    rows = [f"ham\thi {i}" for i in range(60)] + [f"spam\t{'win ' * 20}{i}" for i in range(40)]
+    write("sms", "\n".join([*rows, "spam\t" + "x" * 2000]))
+    write("val", "\n".join([*rows[:7], *rows[-3:]]))
+    flags = f"sms --template {{1}}={{0}} {SHAPE.replace('--n-ctx 16', '')} --steps 2"
+    output = run(f"{flags} --val val --out run")
+    assert "100 to train on" in output and jt.load_model("run")[0].n_ctx == 128
+    beside = "0 of 10 examples; always giving the commonest answer gets 70.00%; 1 were too long"
+    assert re.search(f"val_loss.*{beside}.*--n-ctx", output)
+    assert "resuming at step 2" in run("sms --out run --steps 3")
+    assert re.search("val_loss.*41 were too long", run(f"{flags} --n-ctx 16"))
+
+
+@pytest.mark.parametrize("template, leaks", [("{q}={a}", True), ("Say:{a}", False), ("{a}", False)])
+def test_prompts_that_were_trained_on_are_pointed_out(template, leaks):
+    write("x.csv", "q,a\n" + "".join(f"{q},{a}{q}\n" for q in range(30) for a in "abc"))
+    output = run(f"x.csv --template {template} {FLAGS} --steps 1")
+    assert output.count("100% of the validation prompts") == 2 * leaks
+
+
+def test_an_answer_that_is_right_but_goes_on_is_counted_apart(model):
+    model["wte.weight"][128:] = 0  # so that none of those is the likeliest
+    jt.save_model("m", TINY, model, jt.Tokenizer())
+    first = next(jt.generate(TINY, model, b"a", temperature=0))
+    answers = first, first, first ^ 1, first ^ 2
+    write("x.json", json.dumps([{"q": "a", "a": chr(a)} for a in answers]))
+    output = run("eval m x.json --template {q}{a}")
+    assert "0.00% of answers wholly" in output and "50.00% are right apart from" in output
+
+
+def test_examples_of_many_widths_are_each_scored_once_and_in_order():
+    config = jt.Config(n_ctx=200, n_embd=16, n_layer=1)
+    jt.save_model("m", config, W := random_variables(config), jt.Tokenizer())
+    lines = ["ab" * n for n in [1] * 300 + [70, 2, 20]]
+    write("x.txt", "\n".join(lines))
+    each = {line: numpy_surprises(W, config, [256, *line.encode(), 256]) for line in set(lines)}
+    expected = np.concatenate([each[line] for line in lines])
+    table = run("eval m x.txt --template {line} --per-token").splitlines()[1:]
+    close([float(row.split("\t")[-1]) for row in table], expected)
+    close(float(run("eval m x.txt --template {line}").split()[1]), expected.mean())
+
+
+def test_a_file_of_prompts_is_answered_by_the_runs_template(capsys):
+    write("x.tsv", "".join(f"{'no' if i % 2 else 'yes'}\tis {i}\n" for i in range(50)))
+    template = r"{1}\nA: {0}."
+    run(["x.tsv", "--template", template, *f"{FLAGS} --steps 60 --lr 0.03 --log-every 0".split()])
+    write("new.tsv", "is 4\n" + "long " * 9 + "\nis, 7\n")
+    found = list(map(json.loads, run("sample run --prompts new.tsv --temperature 0").splitlines()))
+    assert "new.tsv line 2 is too long" in capsys.readouterr().err
+    assert [line["prompt"] for line in found[::2]] == ["is 4\nA:", "is, 7\nA:"]
+    assert found[0]["answer"] in ("yes", "no") and found[1]["answer"] is None
+    alone = run(["sample", "run", "--prompt", "is 4\nA:", "--temperature", "0"])
+    assert alone == f"is 4\nA: {found[0]['answer']}."
+    run("eval run x.tsv")
+    assert capsys.readouterr().err.count(f'trained with the template "{template}"') == 2
+
+
+def test_prompts_for_any_model_are_lines_or_need_a_template(model):
+    write("x.txt", "a\nb\n")
+    found = run("sample m --prompts x.txt --samples 2 --tokens 3 --seed 5").splitlines()
+    for seed, (line, prompt) in enumerate(zip(found, "aabb", strict=True), 5):
+        ids = jt.generate(TINY, model, prompt.encode(), tokens=3, seed=seed, end=256)
+        assert json.loads(line) == {"prompt": prompt, "answer": jt.Tokenizer().decode(ids)}
+    write("x.jsonl", '{"q": "a"}')
+    assert "--template" in refusal("sample m --prompts x.jsonl")
+    assert '"prompt": "a="' in run("sample m --prompts x.jsonl --template {q}={a} --tokens 3")
+    assert "no file" in refusal("sample m --prompts gone")
+
+
+def test_a_run_that_began_before_texts_formed_sets_keeps_its_split():
+    shutil.copytree(FIXTURES / "run_format_3_joined", "run")
+    for name, first in ("train", 0), ("valid", 2000), ("test", 3000):
+        write(f"set/{name}.txt", Path("text.txt").read_text()[first : first + 1000])
+    for steps in 3, 4:  # the second resumes from a save in the newest format
+        output = run(f"set --out run --steps {steps}")
+        assert "2,701 tokens to train on" in output and "It leaks" in output

@@ -1,0 +1,130 @@
+"""Records as people hold them."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support import refusal, write
+
+from gpt2_extras.text.records import read_records
+
+RECORDS = [["a, b; c", 'say "hi"'], ["two\nlines", "{q} \\n"], ["é", "1.50"], ["none", ""]]
+CLEAN = 'q,a\n"a, b; c","say ""hi"""\n"two\nlines",{q} \\n\né,1.50\nnone,\n'
+SPREADSHEET = (
+    '\ufeff\r\n;;\r\nid;a;q ;\r\n1;"say ""hi""";"a, b; c";\r\n;;;\r\n'
+    '2;{q} \\n;"two\r\nlines";\r\n\r\n3;1.50;é;\r\n4;;none'
+)
+OBJECTS = [{"a": a, "q": q, "more": [None]} for q, a in RECORDS]
+
+
+def records(name, names, spare=""):
+    return [values for _, values in read_records(Path(name), "utf-8", names.split(), spare)]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("x.csv", CLEAN),
+        ("X.CSV", SPREADSHEET),
+        ("x.csv", "sep=,\n" + CLEAN),
+        ("x.csv", 'q, a\n"a, b; c", "say ""hi"""\n"two\nlines", {q} \\n\né, 1.50\nnone, \n'),
+        (
+            "x.tsv",
+            'q\ta\na, b; c\tsay "hi"\n"two\nlines"\t{q} \\n\né\t1.50\nnone\t'.encode("utf-16"),
+        ),
+        ("x.jsonl", "\n\n".join(map(json.dumps, OBJECTS)).replace('"1.50"', "1.50")),
+        ("x.json", "\n".join(map(json.dumps, OBJECTS))),
+        ("x.json", json.dumps(OBJECTS)),
+        ("x.json", "\ufeff\n" + json.dumps(OBJECTS, indent=2, ensure_ascii=False)),
+    ],
+)
+def test_every_format_gives_the_same_records(name, content):
+    write(name, content)
+    assert records(name, "q a") == RECORDS
+
+
+def test_a_texts_lines_are_its_records_however_long():
+    write("x.txt", "one\r\n\n \n two\u2028\x0c \n" + "long " * 200_000)
+    found = records("x.txt", "line")
+    assert found == [["one"], [" two\u2028\x0c "], ["long " * 200_000]]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("x.jsonl", '{"q":1,"a":2}\n\n{"q":1,"b":2}', "line 3 has no field 'a'; .* 'q', 'b'"),
+        ("x.jsonl", '{"q":1,"a":2}\n{"q":1,\n{"q":1,"a":2}', "line 2 is not valid JSON"),
+        ("x.jsonl", '{"q":1,"a":2}{"q":1,"a":2}', "line 1 is not valid JSON"),
+        ("x.jsonl", '{"q":[{"by":"a","value":"Hi"}]}', r"as in \{q\[0\]\[value\]\}"),
+        ("x.json", '{\n"data":[\n{"q":1,"a":2},\n{"q":1}]}', "line 4 has no field 'a'"),
+        ("x.json", '{\n"data":[\n{"q":1,"a":2},\n{"q"}]}', "line 4 is not valid JSON"),
+        ("x.json", '{\n"train":[{}],\n"test":[{}]}', "several lists of objects, 'train', 'test'"),
+        ("x.tsv", 'q\ta\n1\t"2\n3\t4\t5', "line 3 has more cells"),
+        ("x.tsv", "ham\tHi\n", r"no header, columns are \{0\}"),
+        ("x.jsonl", '{"q":[],"a":1}', "line 1 has a list in 'q'"),
+        ("x.jsonl", r'{"q":"\ud83d","a":1}', "line 1 has half of a character"),
+        ("x.json", '[\n{"q":1,"a":2},\n\n{"q":\n1}\n]', "line 4 has no field 'a'"),
+        ("x.json", '[{"q":1,"a":2},\n7]', "line 2 is not an object"),
+        ("x.json", '[{"q":1,"a":2}', "line 1 is not valid JSON"),
+        ("x.json", '[{"q":1,"a":2}]\n[]', "line 2 is not valid JSON"),
+        ("x.json", "[" * 10**5, "nested too deeply"),
+        ("x.json", "[]", "holds no records"),
+        ("x.csv", "q;answer\n1;2", "line 1 has no field 'a'; its fields are 'q', 'answer'"),
+        ("x.csv", 'q,a\n"1\n1",2\n3\n', "line 4 has no field 'a'; its fields are 'q'"),
+        ("x.csv", "q,a,\n1,2,3\n", "line 2 has more cells than the header, 'q', 'a'"),
+        ("x.csv", 'q,a\n1,2\n1,"2\n3,4\n', "line 3 is a broken row"),
+        ("x.csv", "q,a,a\n1,2,3", "two columns 'a'"),
+        ("x.csv", "q,a\n1," + "2" * 10**6, "1 of the 1 examples .* too long .* 1,000,001"),
+        ("x.txt", "q,a\n1,2", "line 1 has no field 'q'; its fields are 'line'.*csv"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_record_is_refused_with_its_line(model, name, content, message):
+    write(name, content)
+    assert re.search(message, refusal(f"eval m {name} --template {{q}}{{a}}"))
+
+
+MESSAGES = [["ham", '"See you at six'], ["spam", "Win, a, prize"], ["ham", 'He is 6 feet 2"']]
+GERMAN = [["Lieber Hans,"], ["Hallo, Welt"]]
+TURNS = {"turns": [{"by": "a", "value": "Hi"}, {"by": "b", "value": "Hello"}]}
+PAIRS = [{"q": "1", "a": "2"}, {"q": "3", "a": "4"}]
+
+
+@pytest.mark.parametrize(
+    "name, content, names, expected, is_doubtful",
+    [
+        ("x.tsv", "q\ta\n" + "\n".join(map("\t".join, MESSAGES)), "q a", MESSAGES, True),
+        ("messages", "\r\n".join(map("\t".join, MESSAGES)), "0 1", MESSAGES, True),
+        ("x.tsv", 'ham\t"Soon" she said\nham\t"Hi"', "1", [['"Soon" she said'], ['"Hi"']], False),
+        ("x.tsv", 'q\ta\n1\t"say ""hi"""\n2\t"a, b"', "a", [['say "hi"'], ["a, b"]], False),
+        ("x.tsv", 'q\ta\n1\t"Hi"', "a", [["Hi"]], True),
+        ("x.tsv", 'q\ta\n1\t"a\nb\n\tc"', "a", [["a\nb\n\tc"]], True),
+        ("x.tsv", "ham\tGo, now, or; not\n", "1 0", [["Go, now, or; not", "ham"]], False),
+        ("x.csv", "\ufeff1;2;3\n\n4;5;6\n", "0 2", [["1", "3"], ["4", "6"]], False),
+        ("x.csv", "def f():,    return 1\n", "1", [["    return 1"]], False),
+        ("x.csv", ",0,1\n0,a,b\n", "0 1", [["a", "b"]], True),  # as pandas writes it
+        ("x.csv", 'q,a,"Notes, if any"\ndef f():,    return 1,', "a", [["    return 1"]], False),
+        ("x.csv", "text\nLieber Hans,\nHallo, Welt", "text", GERMAN, False),
+        ("x.csv", 'text\n"Hallo, Welt"\n"a ""b"""', "text", [["Hallo, Welt"], ['a "b"']], False),
+        ("x.csv", 'text\n"Soon" she said', "text", [['"Soon" she said']], False),
+        ("x.jsonl", json.dumps(TURNS), "turns[0][value] turns[-1][by]", [["Hi", "b"]], False),
+        ("x.jsonl", '{"a[0]": 1, "a": [2]}', "a[0]", [["1"]], False),
+        ("x.jsonl", '{"q": null, "a": NaN, "b": "NaN"}', "q[0] a b", [["", "", "NaN"]], False),
+        ("x.json", json.dumps({"version": 2, "data": PAIRS}, indent=2), "a", [["2"], ["4"]], False),
+        ("x.json", json.dumps({"v": {"data": [1]}, "data": PAIRS}), "a", [["2"], ["4"]], False),
+        ("x.json", json.dumps({"a": 0, "data": PAIRS}, indent=1), "a", [["0"]], False),
+    ],
+)  # fmt: skip
+def test_an_ordinary_file_is_read_and_a_doubt_is_said(
+    name, content, names, expected, is_doubtful, capsys
+):
+    write(name, content)
+    assert records(name, names) == expected
+    assert (f"{name} line" in capsys.readouterr().err) == is_doubtful
+
+
+@pytest.mark.parametrize("content", ["ham\tHi, you\nspam\tWin", "\tHi, you\n\tWin", "Hi, you\nWin"])
+def test_a_table_may_lack_the_answers_column(content):
+    write("x.tsv", content)
+    assert records("x.tsv", "1", spare="0") == [["Hi, you"], ["Win"]]
