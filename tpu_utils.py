@@ -111,7 +111,8 @@ def data_parallel(fn: Callable[[Any, Any, jax.Array], Any], mesh: Mesh) -> Calla
 
     def on_one_device(shared: Any, rows: Any, key: jax.Array) -> Any:
         key = fold_key(key, jax.lax.axis_index("data"))  # or all would drop out alike
-        return jax.lax.pmean(fn(shared, rows, key), "data")
+        results = fn(shared, rows, key)
+        return jax.lax.pmean(results, "data") if mesh.size > 1 else results  # pmean would copy
 
     # shard_map runs a function once per device, and devices talk only in collectives like pmean.
     # With check_vma on, grad would add a sum over devices of its own, and the mean of those sums
