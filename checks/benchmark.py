@@ -9,7 +9,9 @@ To time the product on another version of JAX, set JAX_PYTHON to the Python that
 """
 
 import argparse
+import math
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -20,7 +22,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import NormalDist, median
 
 _ROOT = Path(__file__).resolve().parent.parent
 _BUNDLED = _ROOT / "data/shakespeare.txt"
@@ -207,6 +209,31 @@ def _transformers(_: Path) -> None:
         _compare(f"{work}, tokens/s", partial(_timed, work), partial(theirs, work))
 
 
+def _examples(_: Path) -> None:
+    """distilgpt2 on made-up messages with the lengths of real ones, against transformers."""
+    rng, words = random.Random(0), "the of and to you call now free see home".split()
+    sizes = [math.exp(NormalDist(3.05, 0.6).inv_cdf(i / 160)) for i in range(1, 160)] + [261]
+
+    def examples_a_second(run: _Result) -> float:
+        """In the second and third pass. A width that is new in those is compiled on the clock."""
+        second = {step: second for second, step in run.series(r"^step +(\d+)")}
+        return 2 * len(sizes) / (second[60] - second[20])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path, val = Path(scratch, "messages.tsv"), Path(scratch, "val.tsv")
+        texts = (" ".join(rng.choices(words, k=round(size))) for size in sizes)
+        path.write_text("".join(f"{rng.choice(['yes', 'no'])}\t{text}\n" for text in texts))
+        val.write_text("no\tcall\n")
+        flags = "--batch-size 8 --steps 61 --log-every 20"
+        ours = f"{flags} --init distilbert/distilgpt2 --template {{1}}:{{0}}"
+        _compare(
+            "examples/s",
+            lambda: examples_a_second(_ours(path, "--val", val, flags=ours)),
+            lambda: examples_a_second(_peer("examples", path, flags=flags)),
+            rounds=2,
+        )
+
+
 def _against(before: Path, text: Path) -> None:
     """Start-up, training steps, and GPT-2's sampling and scoring, against another checkout."""
     program, short = before / "jax_transformer.py", "--preset quick --steps 10"
@@ -304,7 +331,7 @@ def _accelerator(text: Path) -> None:
 
 def _main() -> None:
     every = [_llama, _transformers, _limits, _recipes, _texts, _step, _compiled, _batches, _growth]
-    every += [_finetune, _accelerator]
+    every += [_finetune, _examples, _accelerator]
     rows = {row.__name__[1:]: row for row in every}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

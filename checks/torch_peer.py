@@ -7,12 +7,13 @@ flags, `train` is nanoGPT's recipe for a CPU. It prints progress in the product'
 import argparse
 import math
 import time
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -84,16 +85,39 @@ def _on_gpt2(flags: argparse.Namespace) -> None:
     print(f"{tokens / np.median(np.diff(times[1:])):.1f} tokens/s")
 
 
+def _examples(flags: argparse.Namespace) -> None:
+    """Fine-tune distilgpt2 to give each message's label. A batch is padded to its own longest."""
+    name, plain = "distilbert/distilgpt2", dict(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    model = GPT2LMHeadModel.from_pretrained(name, activation_function="gelu_pytorch_tanh", **plain)
+    model.to(_DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    tokenizer, rng = AutoTokenizer.from_pretrained(name), np.random.default_rng(0)
+    records = (line.split("\t") for line in flags.source.read_text().splitlines())
+    rows = [tokenizer.encode(f"{text}:{label}<|endoftext|>") for label, text in records]
+    order = (i for _ in count() for i in rng.permutation(len(rows)))
+    for step in range(1, flags.steps + 1):
+        batch = [torch.tensor(rows[i]) for i in islice(order, flags.batch_size)]
+        ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True).to(_DEVICE)
+        labels = torch.full_like(ids, -100)
+        for i, row in enumerate(batch):
+            labels[i, len(row) - 2 : len(row)] = row[-2:]
+        model(ids, labels=labels, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"step {step}", flush=True)
+
+
 def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["train", "prompt", "score", "tune"])
+    parser.add_argument("command", choices=["train", "prompt", "score", "tune", "examples"])
     parser.add_argument("source", type=Path, help="the text, or the model's folder")
     parser.add_argument("--compile", action="store_true")
     numbers = {"n-layer": 4, "n-head": 4, "n-embd": 128, "n-ctx": 64, "n-vocab": 0}
     for name, default in (numbers | {"batch-size": 12, "steps": 2000, "log-every": 100}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     flags = parser.parse_args()
-    (_train if flags.command == "train" else _on_gpt2)(flags)
+    {"train": _train, "examples": _examples}.get(flags.command, _on_gpt2)(flags)
 
 
 if __name__ == "__main__":
