@@ -31,6 +31,7 @@ from jax import Array
 
 assert sys.version_info >= (3, 10), "this Python is too old: install 3.10 or later"
 UserError: Any = ValueError  # for bad input, as opposed to a bug
+Variables = dict[str, Any]  # path -> array, as in {"h.0.mlp.c_fc.weight": ...}
 
 
 def require(condition: object, message: str) -> None:
@@ -60,8 +61,6 @@ class Config:
         require(self.dtype in ("float32", "bfloat16"), "dtype must be float32 or bfloat16")
 
 
-Variables = dict[str, Any]  # path -> array, as in {"h.0.mlp.c_fc.weight": ...}
-
 # Each random thing is a function of the seed, one of these purposes, and a step or a path. So no
 # purpose disturbs another, and a run can resume without any generator's state.
 _INIT, _DATA, _DROPOUT, _SAMPLE = range(4)
@@ -70,11 +69,9 @@ _INIT, _DATA, _DROPOUT, _SAMPLE = range(4)
 @dataclass(frozen=True)
 class Context:
     """The weights, and where in the model we are. Every layer takes one, as `cx`.
-
     JAX transforms pure functions: all that they read comes in as an argument. So the weights live
     in one flat dict, not in layers. The first call gets a context with a `seed`, which fills the
-    dict as the model asks. Later calls get one without: it is frozen, and a new name is an error.
-    """
+    dict as the model asks. Later ones have no seed: they are frozen, and a new name fails."""
 
     config: Config
     variables: Variables = field(default_factory=dict, repr=False)  # too many to print
@@ -246,7 +243,7 @@ def transformer(cx: Context, X_bt: Array) -> Array:
 # ---- 3. Learning --------------------------------------------------------------------------------
 # X_bt holds the inputs, and Y_bt the target that should follow each. A Y of -1 is no target.
 
-Batch = tuple[Any, Any]  # X_bt and Y_bt
+Batch = tuple[Any, ...]  # X_bt, Y_bt, and any more arrays that a loss of your own takes
 Metrics = dict[str, Array]  # numbers for the log
 
 
@@ -263,19 +260,21 @@ def surprises(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
 
 
 def loss(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
-    """What training lowers: the mean surprise. Add to it what you like."""
+    """What training lowers. Add what you like, or return {"loss": it, ...} to log more means."""
     logits_btv = transformer(cx, X_bt)
     surprise_bt = cross_entropy(logits_btv, Y_bt)
     return surprise_bt.mean(where=Y_bt >= 0)
 
 
-def gradient(cx: Context, X_bt: Array, Y_bt: Array) -> tuple[Array, Variables]:
+def gradient(cx: Context, X_bt: Array, Y_bt: Array, *more: Any, loss_fn: Any = None) -> Any:
     """The loss, and how it changes with each weight: a dict of the same shapes as the variables."""
 
-    def loss_of(variables: Variables) -> Array:
-        return loss(replace(cx, variables=variables), X_bt, Y_bt)
+    def loss_of(variables: Variables) -> tuple[Array, Any]:
+        value = (loss_fn or loss)(replace(cx, variables=variables), X_bt, Y_bt, *more)
+        return value["loss"] if isinstance(value, dict) else value, value
 
-    return jax.value_and_grad(loss_of)(cx.variables)
+    grads, value = jax.grad(loss_of, has_aux=True)(cx.variables)  # the second result is passed on
+    return value, grads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -445,26 +444,26 @@ def blocked_attention(
 # ---- 5. The training step -----------------------------------------------------------------------
 
 
-def _summed_gradient(cx: VariableContext, batch: Batch, parts: int) -> tuple[Array, Variables]:
-    """`gradient` times the number of targets. Only one part of the rows takes memory at a time."""
+def _summed_gradient(cx: VariableContext, batch: Batch, parts: int, loss_fn: Any) -> Any:
+    """How many targets there are, and `gradient` times that. One part at a time takes memory."""
 
     # scan is `for part in zip(*pieces): total, _ = add(total, part)`, with `add` compiled once.
-    def add(total: Any, part: Any) -> Any:
-        X_bt, Y_bt, key_b = part
-        means = gradient(replace(cx, key_b=key_b), X_bt, Y_bt)
-        count = (Y_bt >= 0).sum()  # parts can differ in this, and the mean of no targets is NaN
-        total = jax.tree.map(lambda A, M: A + jnp.where(count > 0, count * M, 0), total, means)
-        return total, None  # scan would stack a second result, one for each part
+    def add(total: Variables, part: Any) -> Any:
+        *rows, key_b = part
+        value, grads = gradient(replace(cx, key_b=key_b), *rows, loss_fn=loss_fn)
+        targets = (rows[1] >= 0).sum()  # parts can differ in this, and the mean of none is NaN
+        count = value.pop("count", targets) if isinstance(value, dict) else targets
+        value, grads = jax.tree.map(lambda M: jnp.where(count > 0, count * M, 0), (value, grads))
+        return jax.tree.map(jnp.add, total, grads), (count, value)  # scan stacks the second
 
     pieces = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (*batch, cx.key_b))
-    zero = jax.tree.map(jnp.zeros_like, (0.0, cx.variables))
-    total, _ = jax.lax.scan(add, zero, pieces)
-    return total
+    grads, stacked = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, cx.variables), pieces)
+    return *jax.tree.map(lambda A: A.sum(0), stacked), grads
 
 
 def loss_and_gradients(
-    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh
-) -> tuple[Array, Variables]:
+    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh, loss_fn: Any = None
+) -> tuple[Any, Variables]:
     """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
@@ -473,12 +472,11 @@ def loss_and_gradients(
     def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
         key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
         cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
-        return _summed_gradient(cx, rows, recipe.accumulate)
+        return _summed_gradient(cx, rows, recipe.accumulate, loss_fn)
 
     key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
-    sums = tpu_utils.data_parallel(on_one_device, mesh)(state.variables, batch, key)
-    targets_a_device = jnp.maximum((batch[1] >= 0).sum(), 1) / mesh.size
-    return jax.tree.map(lambda A: A / targets_a_device, sums)
+    count, *sums = tpu_utils.data_parallel(on_one_device, mesh)(state.variables, batch, key)
+    return jax.tree.map(lambda A: A / jnp.where(count > 0, count, 1), tuple(sums))
 
 
 def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
@@ -491,17 +489,17 @@ def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
 # into one program. Static arguments stay ordinary Python values. Later calls skip Python, unless a
 # shape or a static argument has changed. The old state is donated: the new one is written over it,
 # so the weights are in memory only once.
-@partial(jax.jit, static_argnames=("config", "recipe", "mesh"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("config", "recipe", "mesh", "loss_fn"), donate_argnames="state")
 def train_step(
-    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh
+    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh, loss_fn: Any = None
 ) -> tuple[TrainState, Metrics]:
     """One update, on one core or on a pod."""
-    value, grads = loss_and_gradients(state, batch, config, recipe, mesh)
+    value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn)
     with jax.named_scope("adamw"):
         state, metrics = adamw(state, grads, recipe)
     # We say only where the result must lie. The compiler works out what devices tell each other.
     state = jax.lax.with_sharding_constraint(state, state_layout(state, recipe, mesh))
-    return state, {"loss": value, **metrics}
+    return state, (value if isinstance(value, dict) else {"loss": value}) | metrics
 
 
 # ---- 6. The training loop -----------------------------------------------------------------------
@@ -551,29 +549,32 @@ def _load_rows(config: Config, recipe: Recipe, tokens: Any, row_b: np.ndarray) -
         require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
         starts_b = batch_starts(int(row_b[0]) // recipe.batch_size, len(tokens), config, recipe)
         return windows(config, tokens, starts_b[row_b % recipe.batch_size])
-    X_bt, Y_bt = tokens(row_b)
+    X_bt, Y_bt, *more = tokens(row_b)
     X_bt, Y_bt = _checked(config, X_bt), _checked(config, Y_bt, lowest=-1)
     shape = len(row_b), X_bt.shape[1]
     require(X_bt.shape == Y_bt.shape == shape, f"X and Y must both have the shape {shape}")
-    return X_bt, Y_bt
+    for A in jax.tree.leaves(more):
+        require(np.shape(A)[:1] == shape[:1], f"an array needs {shape[0]} rows, not {np.shape(A)}")
+    return X_bt, Y_bt, *more
 
 
-def plain_call(config: Config, variables: Variables, batch: Batch, seed: int | None = None) -> Any:
+def plain_call(
+    config: Config, variables: Variables, batch: Batch, seed: int | None = None, loss_fn: Any = None
+) -> Any:
     """Call `loss` outside jit and grad, where pdb sees numbers. With a seed, fill `variables`."""
     rows = max(1, 2000 // config.n_ctx)  # a few are enough, and this is slow
-    X_bt, Y_bt = jax.device_put((batch[0][:rows], batch[1][:rows]))
-    return loss(VariableContext(replace(config, remat=False), variables, seed), X_bt, Y_bt)
+    few = jax.tree.map(lambda A: jax.device_put(A[:rows]), batch)
+    return (loss_fn or loss)(VariableContext(replace(config, remat=False), variables, seed), *few)
 
 
 def train(
     config: Config, recipe: Recipe, tokens: Any,
-    mesh: Mesh | None = None, state: TrainState | None = None,
+    mesh: Mesh | None = None, state: TrainState | None = None, loss: Callable | None = None,
 ) -> Iterator[tuple[TrainState, Metrics]]:
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
-
-    For a task of your own, `tokens` can be a function from an array of row numbers to X_bt, Y_bt.
     A state is valid until you ask for the next, which overwrites it. `tpu_utils.to_host` copies.
-    """
+    For a task of your own, `tokens` can be a function from row numbers to a Batch, and `loss` can
+    replace the module's. If that is no mean over targets, it returns its own "count" as well."""
     mesh = mesh or tpu_utils.make_mesh()
     unit = mesh.size * recipe.accumulate
     require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
@@ -581,14 +582,13 @@ def train(
     row_b = np.arange(recipe.batch_size)
     if state is None:
         variables: Variables = {}
-        plain_call(config, variables, load(row_b), recipe.seed)
+        plain_call(config, variables, load(row_b), recipe.seed, loss)
         state = init_state(variables)
     state = tpu_utils.place(state, state_layout(state, recipe, mesh))
-
     previous = None
     for step in range(int(state.step), recipe.steps):
         batch = tpu_utils.shard_rows(load, step * recipe.batch_size + row_b, mesh)
-        state, metrics = train_step(state, batch, config, recipe, mesh)
+        state, metrics = train_step(state, batch, config, recipe, mesh, loss)
         # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up
         previous = metrics
@@ -676,11 +676,9 @@ def decode_step(
     variables: Variables, cache: Cache, X_bt: Array, start: int | None, length: int, config: Config
 ) -> tuple[Array, Cache]:
     """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
-
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
     A `start` of None means 0. jit hides a number's value but not a None, so with None we know that
-    this is a prompt, and can use `blocked_attention`.
-    """
+    this is a prompt, and can use `blocked_attention`."""
     require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
     last = partial(jnp.take, indices=length - 1, axis=1, mode="clip")

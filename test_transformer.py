@@ -534,7 +534,7 @@ def test_simplest_run_trains_with_dropout_and_samples_without(monkeypatch):
 
 # ---- The training step ---------------------------------------------------------------------------
 
-raw_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4))
+raw_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4, 5))
 
 
 def masked_batch():
@@ -560,6 +560,23 @@ def test_raw_gradients_do_not_depend_on_how_the_work_is_cut(
         state, masked_batch(), config, Recipe(accumulate=accumulate), mesh_of(devices)
     )
     jax.tree.map(close, found, true_gradients)
+
+
+def by_rows(cx, X_bt, Y_bt, more):
+    """A loss that is a mean over rows, however many targets each has."""
+    total_b = jt.surprises(cx, X_bt, Y_bt).sum(1)
+    loss = (more["weight_b"] * total_b).mean()
+    return {"loss": loss, "vector": total_b.mean() * np.arange(2), "count": len(X_bt)}
+
+
+@pytest.mark.parametrize("devices, accumulate", [(1, 1), (4, 2)])
+def test_a_loss_with_its_own_count_does_not_depend_on_how_the_work_is_cut(devices, accumulate):
+    W, batch = random_variables(ONE_LAYER), (*masked_batch(), {"weight_b": np.linspace(0, 1, 8)})
+    value = by_rows(Context(ONE_LAYER, W), *batch)
+    grads = jax.jit(jax.grad(lambda W: by_rows(Context(ONE_LAYER, W), *batch)["loss"]))(W)
+    how = Recipe(accumulate=accumulate), mesh_of(devices), by_rows
+    found = raw_gradients(jt.init_state(W), batch, ONE_LAYER, *how)
+    jax.tree.map(close, found, ({"loss": value["loss"], "vector": value["vector"]}, grads))
 
 
 @gpt2
@@ -754,6 +771,23 @@ def test_rows_from_a_function_are_numbered_over_the_whole_run():
     for batch, cause in ((X_bt, Y_bt - 300), "from -1"), ((X_bt, Y_bt[:, :1]), "shape"):
         with pytest.raises(UserError, match=cause):
             losses(RECIPE, lambda row_b, batch=batch: batch, mesh_of(2))
+
+
+def test_the_loop_lowers_a_loss_of_our_own_and_reports_its_numbers():
+    def toward(cx, X_bt, Y_bt, goal_b):
+        mine = cx.get_variable("mine", ())
+        return {"loss": ((mine - goal_b) ** 2).mean(), "goal": goal_b.mean()}
+
+    def updates(goals):
+        recipe = replace(RECIPE, weight_decay=0.0)
+        return jt.train(TINY, recipe, lambda row_b: (*masked_batch(), goals(row_b)), loss=toward)
+
+    state, metrics = list(updates(lambda row_b: 1.0 * row_b))[-1]
+    assert state.variables["mine"] > 0.01 and "grad_norm" in metrics
+    close(metrics["goal"], np.average(range(40, 48), weights=(masked_batch()[1] >= 0).sum(1)))
+    for wrong in 1.0, np.ones(16), np.ones((1, 8)):
+        with pytest.raises(UserError, match="needs 8 rows"):
+            next(updates(lambda row_b, wrong=wrong: {"goals": wrong}))
 
 
 def test_a_share_of_adams_state_on_each_device_changes_no_loss():

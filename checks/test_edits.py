@@ -58,7 +58,10 @@ def test_an_edited_copy_trains_resumes_samples_and_scores(edit, monkeypatch, cap
         patch.setattr(hosts, "stop_requests", lambda: nullcontext(lambda step: step == 4))
         with pytest.raises(SystemExit):
             run(f"{command} --out run", mine)
-    assert "resuming at step 4" in run("text.txt --out run", mine)
+    output = run("text.txt --out run", mine)
+    assert "resuming at step 4" in output
+    if edit == "Logging accuracy":
+        assert f"accuracy {log_of()[-1]['accuracy']:.4f}" in output and log_of()[-1]["accuracy"] > 0
     assert [e["loss"] for e in log_of()] == [e["loss"] for e in log_of("whole")]
     assert log_of()[-1]["loss"] < log_of()[0]["loss"]
 

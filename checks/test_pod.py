@@ -19,7 +19,7 @@ def free_address():
         return f"127.0.0.1:{free.getsockname()[1]}"
 
 
-def pod(*commands, address=None):
+def pod(*commands, address=None, program=PRODUCT):
     address = address or free_address()
     shared = dict(
         JAX_COORDINATOR_ADDRESS=address,
@@ -28,7 +28,7 @@ def pod(*commands, address=None):
         JAX_NUM_CPU_DEVICES=2,
     )
     return [
-        start(PRODUCT, command, JAX_PROCESS_ID=i, **shared) for i, command in enumerate(commands)
+        start(program, command, JAX_PROCESS_ID=i, **shared) for i, command in enumerate(commands)
     ]
 
 
@@ -72,6 +72,27 @@ def test_a_pod_learns_and_scores_examples_as_one_process_does():
         finish(host)
     np.testing.assert_allclose(losses("pod"), losses("alone"), rtol=1e-4)
     assert log_of("pod")[-1]["val_loss"] == pytest.approx(log_of("alone")[-1]["val_loss"], rel=1e-4)
+
+
+def test_a_pod_lowers_a_loss_of_our_own_as_one_device_does(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("own.py").write_text("""
+import numpy as np, jax_transformer as jt, tpu_utils
+tpu_utils.initialize()
+def rows(row_b):
+    X_bt = row_b[:, None] + np.arange(8)
+    return X_bt, np.where(np.arange(8) < row_b[:, None] % 8, X_bt, -1), {"weight_b": row_b / 8}
+def loss(cx, X_bt, Y_bt, more):
+    total_b = more["weight_b"] * jt.surprises(cx, X_bt, Y_bt).sum(1)
+    return {"loss": total_b.mean(), "weight": more["weight_b"].mean(), "count": len(X_bt)}
+config, recipe = jt.Config(n_layer=1, n_embd=8), jt.Recipe(steps=2, batch_size=8)
+for _, metrics in jt.train(config, recipe, rows, loss=loss):
+    print("SEEN", *(float(metrics[name]) for name in ("loss", "grad_norm", "weight")))
+""")
+    processes = [start("own.py", JAX_NUM_CPU_DEVICES=1), *pod("", "", program="own.py")]
+    seen = [np.loadtxt(re.findall("SEEN (.*)", finish(process)[0])) for process in processes]
+    np.testing.assert_allclose(seen[1:], [seen[0]] * 2, rtol=1e-4)
+    assert seen[0][:, 2].tolist() == [3.5 / 8, 11.5 / 8]
 
 
 def test_hosts_that_disagree_all_stop_with_the_reason():

@@ -64,6 +64,7 @@ def _probe(lesson: Lesson, config: Config) -> tuple[list[float], float]:
         return jax.nn.log_softmax(lesson.transformer(cx, X_bt)[0]), lesson.loss(cx, X_bt, Y_bt)
 
     log_odds_tv, loss = jax.device_get(jax.jit(measure)(variables, ids[None, :-1], ids[None, 1:]))
+    loss = loss["loss"] if isinstance(loss, dict) else loss
     positions = np.linspace(0, len(ids) - 2, 32).astype(int)
     return [round(-float(log_odds_tv[t, ids[t + 1]]), 5) for t in positions], round(float(loss), 5)
 

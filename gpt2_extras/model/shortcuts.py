@@ -18,7 +18,7 @@ from ..system.console import alert
 from ..system.debugger import swapped, unwatched
 from .likeness import MISFITS, made_up, source_of
 
-_AS_RELEASED = 0xB974BAF1  # the checksum of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0xEE9CF0CE  # the checksum of jax_transformer.py, which the tests show to pass
 
 
 def _blocks(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
@@ -48,11 +48,12 @@ def _parts(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool, cut
     X_bt = np.stack([ids[:32], ids[:32] // 8])
     Y_bt = np.where(np.arange(X_bt.shape[1]) < np.c_[[cut, 0]], -1, X_bt[::-1])
     how = config, lesson.Recipe(accumulate=1 + fast), tpu_utils.make_mesh(jax.local_devices()[:1])
-    value = jax.jit(lambda state: lesson.loss_and_gradients(state, (X_bt, Y_bt), *how)[0])
-    return 50 * value(lesson.init_state(W))
+    step = jax.jit(lambda state: lesson.loss_and_gradients(state, (X_bt, Y_bt), *how)[0])
+    value = step(lesson.init_state(W))
+    return 50 * (value["loss"] if isinstance(value, dict) else value)
 
 
-_PARTS = "a batch cut into parts", "run on one device, with --accumulate 1"
+_PARTS = "a batch cut into parts", "use one device and --accumulate 1, or give a `count`"
 _SHORTCUTS: dict[str, tuple[Any, str, str]] = {  # the trial, its name and how to turn it off
     "blocks": (_blocks, "blocks of queries", "in blocked_attention, set `size = cx.config.n_ctx`"),
     "cache": (_cache, "the key/value cache", "in generate, begin with `cache = None`"),

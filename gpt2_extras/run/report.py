@@ -16,6 +16,7 @@ from ..text.split import listed
 from .settings import Plan
 from .writer import Entry
 
+_OUR_NUMBERS = "loss|grad_norm|lr|tokens_per_second|val_.*"
 _CLEARLY = 0.02  # nats: more than val_loss wavers late in a run
 
 
@@ -74,6 +75,9 @@ def validation(entry: Entry) -> str:
 def say_step(entry: Entry, plan: Plan, mesh: Mesh, tokens_a_step: float, is_first: bool) -> None:
     step, speed = entry["step"], entry["tokens_per_second"]
     line = f"step {step:>5}  loss {entry['loss']:.4f}"
+    for name, value in entry.items():  # what an edited lesson has added
+        if isinstance(value, float) and not re.fullmatch(_OUR_NUMBERS, name):
+            line += f"  {name} {value:.4f}"
     if not is_first:  # that one's time is mostly compiling, and would mislead
         tokens_left = (plan.recipe.steps - step) * tokens_a_step
         line += f"  {speed:>9,.0f} tokens/s  {timedelta(seconds=round(tokens_left / speed))} left"

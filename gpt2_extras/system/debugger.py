@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 import jax
@@ -80,7 +81,8 @@ def plain_training(lesson: Lesson) -> Iterator[None]:
     `train_step` loses its jit. The gradient cannot show numbers, so it is compiled out of sight,
     after a plain call of `loss` on the same weights.
     """
-    compiled = _unwatch(jax.jit(lesson.loss_and_gradients, static_argnums=(2, 3, 4)))
+    static = range(2, len(signature(lesson.loss_and_gradients).parameters))
+    compiled = _unwatch(jax.jit(lesson.loss_and_gradients, static_argnums=static))
 
     def loss_and_gradients(state: TrainState, batch: Batch, config: Config, *rest: Any) -> Any:
         variables, rows = jax.tree.map(_first_shard, state.variables), jax.tree.map(_rows, batch)
