@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from processes import PLAYS, PRODUCT, ROOT, finish, start
 
@@ -103,6 +104,21 @@ def test_the_projects(title):
     assert_shows(output, *blocks(page, "text", title))
     if "at least 99%" in sections(page)[title]:
         assert float(re.findall(r"([\d.]+)% of answers", output)[-1]) >= 99
+
+
+def test_the_recipes_of_post_training():
+    page = "docs/post-training.md"
+    copy_product("data", "gpt2_extras")
+    before, after = blocks(page, "sh")
+    run_shell(before)
+    output = finish(start("-c", ["\n".join(blocks(page, "python"))]))[0]
+    text, teacher = map(float, re.findall(r"val_loss (\S+)", output))
+    assert_shows(output, *blocks(page, "text", "Distillation"))
+    assert_shows(output, *blocks(page, "text", "Preferences: DPO"))
+    rewards = re.findall(r"reward (\S+) -> (\S+), KL (.*)", output)  # sampling makes these vary
+    (first, free, far), (_, held, near) = np.float64(rewards)
+    assert teacher < text and first + 0.1 < held < free and near < far / 2
+    assert "The concert was " in run_shell(after)
 
 
 def test_part_one_alone_learns_the_plays_and_samples():
