@@ -838,7 +838,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {words[0]}: {error}")
 
 
-_EXTRAS = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer save_model say"
+_EXTRAS = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer load_weights save_model say"
 __getattr__, __dir__ = tpu_utils.door(_EXTRAS, globals())
 
 if __name__ == "__main__":

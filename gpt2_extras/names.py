@@ -14,6 +14,7 @@ _PLAIN = {
     "Tokenizer": tokenizer.Tokenizer,
     "Corpus": corpus.Corpus,
     "load_tokenizer": vocabulary.load_tokenizer,
+    "load_weights": model_folder.load_weights,
     "say": console.say_raw,
     "PEAK_FLOPS": chips.PEAK_FLOPS,
     "use_cpu_cores": chips.use_cpu_cores,

@@ -93,7 +93,7 @@ def _fetch(name: str, path: Path) -> None:
         time.sleep(pause)
 
 
-def _download(name: str, needed: str, folder: Path) -> None:
+def _download(name: str, needed: str, folder: Path, any_kind: bool) -> None:
     """Nothing is kept unless all came."""
     if os.getenv("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         raise OSError("HF_HUB_OFFLINE is set")
@@ -101,7 +101,8 @@ def _download(name: str, needed: str, folder: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             _fetch(name, Path(scratch, "config.json"))
-            read_shape(Path(scratch), name)  # refuse another model before gigabytes come
+            if not any_kind:
+                read_shape(Path(scratch), name)  # refuse another model before gigabytes come
             for file in TOKENIZER_FILES + ([WEIGHTS] if needed == WEIGHTS else []):
                 _fetch(name, Path(scratch, file))
             for path in sorted(Path(scratch).iterdir(), key=lambda path: path.name == needed):
@@ -114,7 +115,7 @@ def _download(name: str, needed: str, folder: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _find(model: str | Path, needed: str) -> Path:
+def _find(model: str | Path, needed: str, any_kind: bool) -> Path:
     name, path = str(model), Path(model)
     if path.is_dir():
         return path
@@ -126,7 +127,7 @@ def _find(model: str | Path, needed: str) -> Path:
     if standard := _in_standard_cache(name, needed):
         return standard
     try:
-        _download(name, needed, folder)
+        _download(name, needed, folder, any_kind)
     except OSError as error:
         problem = f"{name} is not a folder, and its download failed ({error})"
         remedy = "check the name, or put the model's files in a folder and give that"
@@ -135,14 +136,14 @@ def _find(model: str | Path, needed: str) -> Path:
 
 
 @contextmanager
-def opened(model: str | Path, needed: str = WEIGHTS) -> Iterator[Path]:
+def opened(model: str | Path, needed: str = WEIGHTS, any_kind: bool = False) -> Iterator[Path]:
     """The folder of `model`. A Hugging Face name is downloaded once, as far as the file `needed`.
 
     A download of ours that the block finds damaged is dropped, or it would stay so for good.
     """
     ours = folder = _our_cache(str(model))
     try:
-        folder = _find(model, needed)
+        folder = _find(model, needed, any_kind)
         yield folder
     except DamagedFile as error:
         if folder != ours:

@@ -76,6 +76,12 @@ def _read_weights(folder: Path, model: str | Path) -> Variables:
     return dict(tensors)
 
 
+def load_weights(model: str | Path) -> dict[str, np.ndarray]:
+    """The arrays of any safetensors model, under their own names and with their own dtypes."""
+    with hub.opened(model, any_kind=True) as folder:
+        return _read_weights(folder, model)
+
+
 def _read_variables(
     lesson: Lesson, config: Config, folder: Path, model: str | Path, may_lack: bool
 ) -> Variables:

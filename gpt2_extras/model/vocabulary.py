@@ -18,13 +18,17 @@ _UNSUPPORTED = """normalizer add_prefix_space add_bos_token add_eos_token specia
     rstrip single_word dropout continuing_subword_prefix end_of_word_suffix ignore_merges
     split_special_tokens cls""".split()
 _LISTS_OF_ROLES = "additional_special_tokens", "extra_special_tokens"
+_RARE_BYTES = [*range(9), *range(14, 32), 192, 193, *range(241, 256)]  # these may have no token
+_DIGITS = {"type": "Digits", "individual_digits": True}
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
 
 def checksum(tokenizer: Tokenizer) -> str:
     """Of the merges and the ids that they lead to. Adding a special token does not change it."""
     tokens = [*ALPHABET, *map("".join, tokenizer.ranks)]
     ids = [tokenizer.vocab.get(token) for token in tokens]
-    return str(zlib.crc32(json.dumps([list(tokenizer.ranks), ids]).encode()))
+    text = json.dumps([list(tokenizer.ranks), ids])
+    return str(zlib.crc32(text.encode(), tokenizer.lone_digits))
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -100,6 +104,8 @@ def read_tokenizer(folder: Path, model: str | Path) -> Tokenizer:
     with reading(source):
         bpe = whole.get("model") or _read_vocab_and_merges(folder)
         split = whole.get("pre_tokenizer", {"type": "ByteLevel"}) or {}
+        if lone_digits := split.get("pretokenizers", [])[:-1] == [_DIGITS]:
+            split = split["pretokenizers"][-1]
         kind = bpe.get("type", "BPE"), split.get("type"), split.get("use_regex", True)
         require(kind == ("BPE", "ByteLevel", True), f"{refusal}: it is not byte-level BPE")
 
@@ -116,16 +122,17 @@ def read_tokenizer(folder: Path, model: str | Path) -> Tokenizer:
         special = [END_OF_TEXT, *(text for role in roles.values() for text in _texts_in(role))]
         added = {text: vocab[text] for text in special if text in vocab} | added
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in bpe["merges"]]
-        missing = {*ALPHABET, *map("".join, merges), roles["eos_token"]} - {*vocab, *added}
+        needed = set(ALPHABET) - {ALPHABET[byte] for byte in _RARE_BYTES if merges}
+        missing = {*needed, *map("".join, merges), roles["eos_token"]} - {*vocab, *added}
         require(not missing, f"{refusal}: it lacks tokens such as {sorted(missing)[:3]}")
-        tokenizer = Tokenizer(vocab, merges, added, roles["eos_token"], roles)
+        tokenizer = Tokenizer(vocab, merges, added, roles["eos_token"], roles, lone_digits)
     _require_whole(tokenizer, source)
     return tokenizer
 
 
 def load_tokenizer(model: str | Path) -> Tokenizer:
     """The tokenizer of a model, given its folder or its Hugging Face name."""
-    with hub.opened(model, "config.json") as folder:
+    with hub.opened(model, "config.json", any_kind=True) as folder:
         return read_tokenizer(folder, model)
 
 
@@ -133,8 +140,14 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, Pieces]:
     special = {text for role in tokenizer.roles.values() for text in _texts_in(role)}
     added = {i: {"content": t, "special": t in special} for t, i in sorted(tokenizer.added.items())}
     options = {"added_tokens_decoder": added, **tokenizer.roles}
-    return {
+    merges, files = list(map(" ".join, tokenizer.ranks)), dict[str, Pieces]()
+    if tokenizer.lone_digits:  # only tokenizer.json can say so
+        options["tokenizer_class"] = "PreTrainedTokenizerFast"
+        whole: Any = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [_DIGITS, _BYTES]}}
+        whole |= {"model": {"type": "BPE", "vocab": tokenizer.vocab, "merges": merges}}
+        files["tokenizer.json"] = [json.dumps(whole | {"decoder": _BYTES, "added_tokens": []})]
+    return files | {
         "tokenizer_config.json": [json.dumps(options, indent=1, sort_keys=True)],
         "vocab.json": [json.dumps(tokenizer.vocab)],
-        "merges.txt": ["#version: 0.2\n", *(f"{a} {b}\n" for a, b in tokenizer.ranks)],
+        "merges.txt": ["#version: 0.2\n", *(f"{merge}\n" for merge in merges)],
     }

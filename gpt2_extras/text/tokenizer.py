@@ -18,15 +18,16 @@ ALPHABET = [chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte
 _BYTE_OF = {character: byte for byte, character in enumerate(ALPHABET)}
 
 
-def _word_pattern(text: str) -> re.Pattern[str]:
+def _word_pattern(text: str, lone_digits: bool) -> re.Pattern[str]:
     """How GPT-2 cuts text: runs of letters, digits or signs, each with the space before it."""
     # `re` has no class for Unicode's letters or numbers, so list those that are in this text.
     foreign = "".join(sorted(c for c in set(text) if not c.isascii()))
     letter = "a-zA-Z" + "".join(c for c in foreign if c.isalpha())
     digit = "0-9" + "".join(c for c in foreign if c.isnumeric() and not c.isalpha())
     space = "\t-\r " + "".join(c for c in foreign if c.isspace())
-    runs = f" ?[{letter}]+| ?[{digit}]+| ?[^{space}{letter}{digit}]+"
-    return re.compile(f"'s|'t|'re|'ve|'m|'ll|'d|{runs}|[{space}]+(?![^{space}])|[{space}]+")
+    number, apart = (f"[{digit}]", digit) if lone_digits else (f" ?[{digit}]+", "")
+    runs = f" ?[{letter}]+|{number}| ?[^{space}{letter}{digit}]+"
+    return re.compile(f"'s|'t|'re|'ve|'m|'ll|'d|{runs}|[{space}]+(?![^{space}{apart}])|[{space}]+")
 
 
 class Tokenizer:
@@ -39,7 +40,9 @@ class Tokenizer:
         added: dict[str, int] | None = None,  # texts that are one token wherever they stand
         end_text: str = END_OF_TEXT,
         roles: dict[str, Any] | None = None,  # Hugging Face's special tokens: {"pad_token": text}
+        lone_digits: bool = False,  # first cut the text around every digit
     ) -> None:
+        self.lone_digits = lone_digits
         self.vocab = vocab or {**_BYTE_OF, end_text: 256}
         self.end = (self.vocab | (added or {}))[end_text]
         self.added = {end_text: self.end} | (added or {})
@@ -54,14 +57,15 @@ class Tokenizer:
     def arguments(self) -> tuple[Any, ...]:
         """Those that make this tokenizer again, in a form that fits in JSON."""
         end_text = next(text for text, i in self.added.items() if i == self.end)
-        return self.vocab, list(self.ranks), self.added, end_text, self.roles
+        return self.vocab, list(self.ranks), self.added, end_text, self.roles, self.lone_digits
 
     def _spell(self, text: str) -> str:
         return text.encode(errors="surrogateescape").decode("latin-1").translate(ALPHABET)
 
     def _merge(self, word: str) -> list[int]:
         """Keep joining the best-ranked pair of neighbours. A heap keeps a long word fast."""
-        parts = [*self._spell(word), ""]  # a part stays at the index of its first byte
+        known = filter(self.vocab.__contains__, self._spell(word))  # some lack a few rare bytes
+        parts = [*known, ""]  # a part stays at the index of its first byte
         before = list(range(-1, len(parts)))
         heap: list[tuple[int, int, str, str]] = []
 
@@ -86,7 +90,7 @@ class Tokenizer:
 
     def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
         """Faster than `encode` on each of many short texts, since they share the patterns."""
-        word = _word_pattern("".join(texts) if self.ranks else "")
+        word = _word_pattern("".join(texts) if self.ranks else "", self.lone_digits)
         any_added = "|".join(map(re.escape, sorted(self.added, key=len, reverse=True)))
         return [self._encode_pieces(re.split(f"({any_added})", text), word) for text in texts]
 
