@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import NormalDist, median
 
@@ -132,6 +133,39 @@ def _texts(text: Path) -> None:
             for preset in "quick", "small":
                 run = _ours(path, "--preset", preset)
                 print(f"{name}, {preset}: val_loss {run.val_loss():.4f} in {run.seconds:.1f} s")
+
+
+def _edits(text: Path) -> None:
+    """The steps of docs/llama.md and then Muon, each on top of the last, with three seeds."""
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    steps = ["Rotary positions", "RMSNorm", "No biases", "SwiGLU", "Grouped queries", "Muon"]
+    losses: dict[str, list[float]] = {name: [] for name in ["GPT-2", *steps]}
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copy(_ROOT / "jax_transformer.py", f"{scratch}/0.py")
+        for i, step in enumerate(steps, 1):
+            page = "editing.md" if step == "Muon" else "llama.md"
+            with open(f"{scratch}/{i}.py", "w") as file:
+                before = os.environ | {"LESSON": f"{scratch}/{i - 1}"}
+                command = [sys.executable, str(_ROOT / "docs/apply.py"), page, step]
+                subprocess.run(command, stdout=file, env=before, check=True)
+        for seed, (i, name) in product(range(3), enumerate(losses)):
+            flags = f"--steps 1000 --log-every 100 --seed {seed} --out {scratch}/runs/{i}-{seed}"
+            run = _run(f"{scratch}/{i}.py", text, flags=flags, cache=scratch)
+            losses[name].append(run.val_loss())
+            print(
+                f"seed {seed}, {name}: val_loss {run.val_loss()} in {run.seconds:.0f} s", flush=True
+            )
+        print("".join(line for _, line in _ours("compare", f"{scratch}/runs").lines))
+    figure = Figure(figsize=(7, 2.6), layout="constrained")
+    axes = figure.subplots()
+    for i, (name, values) in enumerate(losses.items()):
+        axes.plot(values, [f"+ {name}" if i else name] * len(values), "o", color="C0", alpha=0.6)
+    axes.set(xlabel="val_loss after 1,000 steps, for each of three seeds")
+    axes.invert_yaxis()
+    figure.savefig(_ROOT / "docs/llama.svg", metadata={"Date": None})
 
 
 def _steps(text: Path, flags: str, ours: str = "", peer: str = "") -> None:
@@ -331,7 +365,7 @@ def _accelerator(text: Path) -> None:
 
 def _main() -> None:
     every = [_llama, _transformers, _limits, _recipes, _texts, _step, _compiled, _batches, _growth]
-    every += [_finetune, _examples, _accelerator]
+    every += [_finetune, _examples, _edits, _accelerator]
     rows = {row.__name__[1:]: row for row in every}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

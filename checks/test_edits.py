@@ -1,4 +1,4 @@
-"""The edits of docs/editing.md run their own model, side by side with the original."""
+"""The edits of docs/editing.md and docs/llama.md run their own model, side by side with the original."""
 
 import importlib
 import json
@@ -15,18 +15,34 @@ from processes import PRODUCT, ROOT, finish, start
 
 import jax_transformer
 import test_transformer
+from docs import apply
 from gpt2_extras.model.safetensors import pack_tensors
 from gpt2_extras.system import hosts
 from gpt2_extras.system.files import write_files
 
 PAGE = (ROOT / "docs/editing.md").read_text()
-DIFFS = dict(re.findall(r"(?s)### ([^\n]+)\n.*?```diff\n(.*?)```", PAGE))
+DIFFS = apply.diffs(ROOT / "docs/editing.md") | apply.diffs(ROOT / "docs/llama.md")
+DIFFS["Another state"] = """@@
+-    mean: Variables  # Adam's running mean of each gradient,
+-    square: Variables  # and of its square
++    momentum: Variables
+@@
+-    return TrainState(np.int32(0), deepcopy(variables), zeros, zeros)
++    return TrainState(np.int32(0), deepcopy(variables), zeros)
+@@
+-        state, metrics = adamw(state, grads, recipe)
++        momentum = jax.tree.map(lambda M, G: 0.9 * M + G, state.momentum, grads)
++        variables = jax.tree.map(lambda W, M: W - recipe.lr * M, state.variables, momentum)
++        metrics = {"sizes": jnp.stack([jnp.linalg.norm(G) for G in grads.values()])}
++        state = TrainState(state.step + 1, variables, momentum)
+"""
 FLAGS = {"Rotary positions": "--rotary-base 7"}  # not the default, so forgetting it would show
 REFUSED_FOR = {  # what the original file says of the run
     "A sliding window": "window",
     "RMSNorm": "h.0.ln_1.bias",
     "Rotary positions": "rotary_base",
-    "A gated MLP": "gate",
+    "No biases": "bias",
+    "SwiGLU": "c_fc",
     "Grouped queries": "group",
     "An untied head": "tie_word",
     "LoRA": "rank",
@@ -35,10 +51,8 @@ REFUSED_FOR = {  # what the original file says of the run
 
 def write_copy(*edits):
     source = PRODUCT.read_text()
-    for hunk in (hunk for edit in edits for hunk in re.split(r"(?m)^@@.*\n", DIFFS[edit])[1:]):
-        old, new = ("".join(re.findall(rf"(?m)^[ {sign}](.*\n)", hunk)) for sign in "-+")
-        assert source.count(f"\n{old}") == 1, old
-        source = source.replace(f"\n{old}", f"\n{new}")
+    for edit in edits:
+        source = apply.applied(source, DIFFS[edit])
     Path("mine.py").write_text(source)
 
 
@@ -81,7 +95,7 @@ def test_an_edited_copy_trains_resumes_samples_and_scores(edit, monkeypatch, cap
     else:  # the model is still GPT-2
         assert run("eval run held.txt") == score
     assert "warning" not in capsys.readouterr().err
-    if edit == "Muon":
+    if edit == "Another state":
         assert len(log_of()[-1]["sizes"]) == len(variables)
         assert "optimiser" in refusal("text.txt --out run")
 
@@ -126,6 +140,30 @@ def test_lora_starts_as_the_model_was_and_leaves_its_weights_alone(monkeypatch):
     assert tuned["h.0.mlp.c_fc.lora_up"].shape == (2, 64)
 
 
+def test_muon_moves_the_blocks_matrices_orthogonally_and_the_rest_as_adamw_does(monkeypatch):
+    mine, rng = import_copy("Muon", monkeypatch), np.random.default_rng(0)
+    shapes = mine.variable_shapes(mine.Config(n_layer=1))
+    grads = {path: rng.standard_normal(shape, "f") for path, shape in shapes.items()}
+    state, recipe = mine.init_state(jax.tree.map(np.zeros_like, grads)), mine.Recipe(lr=1, warmup=0)
+    muon, adam = (lesson.adamw(state, grads, recipe)[0] for lesson in (mine, jax_transformer))
+    for path, W in muon.variables.items():
+        if path.endswith(("c_attn.weight", "c_fc.weight", "c_proj.weight")):
+            values = np.linalg.svd(W / (0.2 * max(W.shape) ** 0.5), compute_uv=False)
+            assert 0.75 < np.median(values) < 1.05 and values.max() < 1.25
+            assert np.quantile(values, 0.1) > 0.65 and (W * grads[path]).sum() < 0
+        else:
+            np.testing.assert_array_equal(W, adam.variables[path])
+
+
+def test_apply_prints_the_edits_that_are_named_and_explains_a_mistake():
+    script = ROOT / "docs/apply.py"
+    Path("mine.py").write_text(finish(start(script, "llama.md RMSNorm"))[0])
+    both = finish(start(script, ROOT / "docs/editing.md", "Muon", LESSON="mine"))[0]
+    assert "square_bt1" in both and "def orthogonal" in both and "def rotate" not in both
+    assert "SwiGLU, Grouped queries" in finish(start(script, "llama.md Swiglu"), status=1)[1]
+    assert "0 times" in finish(start(script, "llama.md RMSNorm", LESSON="mine"), status=1)[1]
+
+
 def test_a_field_saved_in_format_1_is_restored_or_named(monkeypatch):
     mine = import_copy("Rotary positions", monkeypatch)
     config = mine.Config(n_layer=1, n_embd=16, rotary_base=7.0)
@@ -142,7 +180,8 @@ def test_a_field_saved_in_format_1_is_restored_or_named(monkeypatch):
 
 
 def test_the_tests_for_any_model_pass_with_all_edits_at_once():
-    write_copy(*DIFFS)
+    others = "Logging accuracy", "Another state", "LoRA"  # LoRA needs the line of the bias
+    write_copy(*(edit for edit in DIFFS if edit not in others))
     command = "-m pytest -p no:cacheprovider", ROOT / "test_transformer.py", "-m", ["not gpt2"]
     output, _ = finish(start(*command, LESSON="mine"))
     assert " passed" in output

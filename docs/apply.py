@@ -1,0 +1,54 @@
+"""Print the lesson with a page's diffs applied: all of them, or those under the headings named.
+
+    python docs/apply.py llama.md > llama.py
+    python docs/apply.py editing.md "A sliding window" LoRA > mine.py
+
+With LESSON=mine in the environment, it starts from mine.py and not from jax_transformer.py.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+_DOCS = Path(__file__).resolve().parent
+
+
+def diffs(page: Path) -> dict[str, str]:
+    """By the heading above them."""
+    found = {}
+    for section in re.split(r"(?m)^##+ ", page.read_text("utf-8"))[1:]:
+        if blocks := re.findall(r"(?s)```diff\n(.*?)```", section):
+            found[section.split("\n")[0]] = "".join(blocks)
+    return found
+
+
+def applied(source: str, diff: str) -> str:
+    """A line with @@ begins a change. Its old lines must occur in the source exactly once."""
+    for hunk in re.split(r"(?m)^@@.*\n", diff)[1:]:
+        old, new = ("".join(re.findall(rf"(?m)^[ {sign}](.*\n)", hunk)) for sign in "-+")
+        if (count := source.count(f"\n{old}")) != 1:
+            raise ValueError(f"the lesson has these lines {count} times, and not once:\n{old}")
+        source = source.replace(f"\n{old}", f"\n{new}")
+    return source
+
+
+def _edited(page: str, headings: list[str]) -> str:
+    edits = diffs(Path(page) if Path(page).is_file() else _DOCS / f"{Path(page).stem}.md")
+    if not edits or set(headings) - set(edits):
+        raise ValueError(f"the headings with a diff in {page} are: {', '.join(edits) or 'none'}")
+    own = os.getenv("LESSON")
+    source = Path(f"{own}.py" if own else _DOCS.parent / "jax_transformer.py").read_text("utf-8")
+    for heading, diff in edits.items():
+        if heading in headings or not headings:
+            source = applied(source, diff)
+    return source
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    try:
+        sys.stdout.buffer.write(_edited(sys.argv[1], sys.argv[2:]).encode())
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
