@@ -1,4 +1,4 @@
-"""The edits of docs/editing.md and docs/llama.md run their own model, side by side with the original."""
+"""The edits of docs/editing.md and docs/llama.md run their own model, beside the original."""
 
 import importlib
 import json

@@ -78,7 +78,7 @@ def test_a_tiny_random_llama_is_the_same_and_is_scored_and_fine_tuned(llama):
     sizes |= dict(num_attention_heads=9, num_key_value_heads=3, initializer_range=0.2)
     config = LlamaConfig(**sizes, rope_theta=1e5, rms_norm_eps=1e-5, tie_word_embeddings=True)
     LlamaForCausalLM(config).save_pretrained("tiny")
-    write_files(Path("tiny"), tokenizer_files(jt.Tokenizer()))
+    write_files(Path("tiny"), tokenizer_files(jt.Tokenizer(), 1024))
     script = blocks(PAGE, "python")[0].replace(NAME, "tiny")
     exec(script.replace(SHAPE, "n_vocab=257, n_ctx=1024, n_layer=2, n_embd=72"), {})
     assert_same_model(llama, "tiny")
