@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 # Without these, libtpu would ask a cloud metadata server which TPU it is on.
 os.environ.update(
@@ -156,7 +157,7 @@ def _step(variables: Any, plan: settings.Plan, mesh: Mesh) -> Any:
     state = jax.tree.map(_placed, state, _LESSON.state_layout(state, plan.recipe, mesh))
     X_bt = jax.ShapeDtypeStruct((plan.recipe.batch_size, plan.config.n_ctx), "int32")
     X_bt = _placed(X_bt, NamedSharding(mesh, PartitionSpec("data")))
-    return _LESSON.train_step.lower(state, (X_bt, X_bt), plan.config, plan.recipe, mesh)
+    return _LESSON.train_step.trace(state, (X_bt, X_bt), plan.config, plan.recipe, mesh)
 
 
 def _decoding(variables: Any, config: Any, device: Any) -> Any:
@@ -165,7 +166,8 @@ def _decoding(variables: Any, config: Any, device: Any) -> Any:
     cache = _LESSON.empty_cache.eval_shape(config, config.n_ctx)
     arguments = variables, cache, jax.ShapeDtypeStruct((1, 1), "int32")
     arguments = jax.tree.map(lambda A: _placed(A, one), arguments)
-    return _LESSON.decode_step.lower(*arguments, 0, 1, config)
+    with patch.object(jax, "default_backend", lambda: "tpu"):  # or it takes a CPU's shortcuts
+        return _LESSON.decode_step.trace(*arguments, 0, 1, config)
 
 
 def _compile_for(topology: str, wish: settings.Plan, decoding: bool) -> dict[str, dict[str, Any]]:
@@ -179,10 +181,10 @@ def _compile_for(topology: str, wish: settings.Plan, decoding: bool) -> dict[str
     rows = recipe.batch_size // mesh.size
     title = f"training step, {rows} x {config.n_ctx} tokens a device in {recipe.accumulate} parts"
     flops = rows * config.n_ctx * chips.flops_per_token(config)
-    facts = {"training": _report(title, _step(variables, fitted, mesh), kind, flops)}
+    facts = {"training": _report(title, _step(variables, fitted, mesh).lower(), kind, flops)}
     facts["training"]["weights"] = sum(map(math.prod, shapes.values()))
     if decoding:
-        lowered = _decoding(variables, config, mesh.devices[0])
+        lowered = _decoding(variables, config, mesh.devices[0]).lower()
         facts["decoding"] = _report("decoding step, full cache", lowered, kind)
     return facts
 
