@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -145,6 +146,8 @@ def from_extras(name: str, offered: str, module: dict[str, Any]) -> Any:
 
 def door(offered: str, module: dict[str, Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The __getattr__ and __dir__ of a module that offers these names of the extras."""
+    if (file := Path(module.get("__file__", ""))).is_file():
+        module["_SOURCE"] = file.read_bytes()  # for a run's folder: the file may soon be edited
     find = partial(from_extras, offered=offered, module=module)
     return find, lambda: list({*module, *find("__all__")})
 

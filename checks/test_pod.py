@@ -124,6 +124,20 @@ def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save
     assert "Traceback" not in errors and "stack trace" not in errors
 
 
+@pytest.mark.parametrize("fault", ["1 / 0", "require(False, 'a bad id')"])
+def test_a_host_that_fails_alone_ends_the_pod_and_the_save_is_named(fault, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    line = "        previous = metrics\n"
+    failing = f"{line}        step == 60 and jax.process_index() and {fault}\n"
+    Path("mine.py").write_text(PRODUCT.read_text().replace(line, failing))
+    hosts = pod(*[f"{TINY} --steps 99 --save-every 25 --out run"] * 2, program="mine.py")
+    wait_for_step(hosts[0], "run", 50)
+    assert [host.wait(90) for host in hosts] == [1, 1]  # JAX would wait for 300 seconds
+    other, failed = (host.stderr.read() for host in hosts)
+    assert re.search("a host was lost.* step 50 in run", other) and "stack trace" not in other
+    assert "a bad id" in failed or re.search("(?s)step 50 in run.*ZeroDivisionError", failed)
+
+
 def test_a_pod_whose_reader_leaves_ends_without_waiting():
     hosts = pod(*[f"{TINY} --steps 1000000 --log-every 1 --out run"] * 2)
     wait_for_line(hosts[0], "devices")

@@ -114,6 +114,14 @@ def test_the_two_files_of_version_1_2_run_beside_these_extras():
         assert finish(start(old, command)) == finish(start(PRODUCT, command))
 
 
+def test_an_edit_that_is_saved_while_jax_is_being_imported_is_pointed_out():
+    edit = 'open(__file__, "r+").write("x = 1\\n" + open(__file__).read())\nimport jax\n'
+    Path("mine.py").write_text(PRODUCT.read_text().replace("import jax\n", edit))
+    errors = finish(start("mine.py compare .", PYTHONPATH=ROOT), status=1)[1]
+    assert "mine.py was edited while the program was starting" in errors
+    assert "edited" not in finish(start(PRODUCT, "compare ."), status=1)[1]
+
+
 def test_after_run_in_a_notebook_an_error_is_still_itself():
     cells = f"%run {PRODUCT} {TINY} --steps 1", "1 / 0"
     script = f"import IPython; list(map(IPython.InteractiveShell.instance().run_cell, {cells}))"

@@ -60,6 +60,13 @@ class Lesson:
         return Path(vars(self).get("__file__", "jax_transformer.py"))
 
     @property
+    def source(self) -> bytes:
+        """As it was when the program started. Empty if it was pasted into a notebook."""
+        if "_SOURCE" not in vars(self):  # before version 1.3, the door did not keep it
+            self._SOURCE = self.file.read_bytes() if self.file.is_file() else b""
+        return self._SOURCE
+
+    @property
     def takes_rows(self) -> bool:
         """Has it `surprises`, and does its `train` take a function? Version 1.1 had neither."""
         return hasattr(self, "surprises")

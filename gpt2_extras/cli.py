@@ -4,8 +4,11 @@ import os
 import re
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from tpu_utils import UserError
@@ -15,7 +18,7 @@ from .commands import compare, evaluate, sample, train
 from .commands.flags import Parser, Using
 from .run.saved import where_to_resume
 from .run.settings import Options
-from .system import console, hosts
+from .system import console, debugger, hosts
 
 _USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ... | compare RUN ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
@@ -25,7 +28,7 @@ _EXAMPLES = """GPT-2 in plain jax.numpy.
     python jax_transformer.py my.txt --init gpt2            fine-tune OpenAI's GPT-2
     python jax_transformer.py sample gpt2 --prompt "Once"   continue a prompt
     python jax_transformer.py eval runs/mine other.txt      score a model on a text
-    python jax_transformer.py compare runs/*                set runs side by side"""
+    python jax_transformer.py compare runs                  set runs side by side"""
 _REMEDIES = {  # failures that are no bug: a pattern in the message -> what to do
     "RESOURCE_EXHAUSTED|Out of memory|MemoryError": (
         "out of memory: raise --accumulate, add --remat or --shard-adam, lower --n-ctx, "
@@ -37,9 +40,7 @@ _REMEDIES = {  # failures that are no bug: a pattern in the message -> what to d
     "(?si)Unable to initialize backend 'tpu'.*(too old|version|libtpu.so|not installed)": (
         'JAX cannot start the TPU; run: pip install -U "jax[tpu]"'
     ),
-    "Unable to initialize backend 'tpu'": (
-        "JAX cannot start the TPU: its own log is in /tmp/tpu_logs"
-    ),
+    "Unable to initialize backend 'tpu'": "JAX cannot start the TPU: its log is in /tmp/tpu_logs",
 }
 
 
@@ -61,21 +62,31 @@ def _dispatch(lesson: Lesson, argv: list[str]) -> None:
     command, kinds = commands[name]
     words, flags = Parser(f"flags of {name}", kinds, _USAGE, _EXAMPLES).flags(argv)
     flags["out"] = flags.get("out") or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    if name != "compare":  # it only reads files, so one host of a pod can run it alone
-        hosts.initialize()
+    if name == "compare":  # it only reads files: it needs no other host, and leaves the TPU alone
+        with debugger.swapped(hosts, host_count=lambda: 1):
+            return command(lesson, words, flags)
+    hosts.initialize()
     with hosts.exit_if_a_host_is_lost(lambda: where_to_resume(Path(flags["out"]))):
         command(lesson, words, flags)
 
 
-def _cause(error: Exception) -> str:
-    """The start of the message on one line: there are the sizes, or the pid of the TPU's holder."""
-    words = " ".join(str(error).split()) or type(error).__name__
-    return words if len(words) <= 600 else f"{words[:600]} ..."
+def _note_late_edit(lesson: Lesson) -> None:
+    """Importing JAX takes a second or so, and the file can be read only after that."""
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        if lesson.source and frame.f_globals is vars(lesson) and code.co_name == "<module>":
+            with suppress(SyntaxError):
+                if code == compile(lesson.source, code.co_filename, "exec", dont_inherit=True):
+                    return
+            problem = f"{lesson.file.name} was edited while the program was starting"
+            console.alert(f"{problem}, so a run's copy of it will not be what ran: start again")
+            lesson._SOURCE += f"\n# {problem}, at {time.ctime()}\n".encode()
 
 
 def main(lesson: Lesson, argv: Sequence[str]) -> None:
     """Run a command line. A user's mistake ends in a line or two; a bug keeps its traceback."""
     console.prepare_streams()
+    _note_late_edit(lesson)
     try:
         _dispatch(lesson, list(argv))
     except KeyboardInterrupt:
@@ -88,5 +99,6 @@ def main(lesson: Lesson, argv: Sequence[str]) -> None:
     except (RuntimeError, ValueError, MemoryError) as error:
         for pattern, remedy in _REMEDIES.items():
             if re.search(pattern, f"{type(error)} {error}"):
-                sys.exit(f"error: {remedy} ({_cause(error)})")
+                cause = shorten(str(error), 600, placeholder=" ...")  # it has sizes, or a pid
+                sys.exit(f"error: {remedy} ({cause or type(error).__name__})")
         raise

@@ -9,23 +9,7 @@ from .model import model_folder, vocabulary
 from .system import chips, console, hosts
 from .text import corpus, tokenizer
 
-_PLAIN = {
-    "END_OF_TEXT": tokenizer.END_OF_TEXT,
-    "Tokenizer": tokenizer.Tokenizer,
-    "Corpus": corpus.Corpus,
-    "load_tokenizer": vocabulary.load_tokenizer,
-    "load_weights": model_folder.load_weights,
-    "say": console.say_raw,
-    "PEAK_FLOPS": chips.PEAK_FLOPS,
-    "use_cpu_cores": chips.use_cpu_cores,
-    "hasty_compiler": chips.hasty_compiler,
-    "user_cache": hosts.user_cache,
-    "initialize": hosts.initialize,
-    "from_all_hosts": hosts.from_all_hosts,
-    "broadcast": hosts.broadcast,
-    "together": hosts.together,
-    "stop_requests": hosts.stop_requests,
-}
+_HOMES = tokenizer, corpus, vocabulary, model_folder, chips, hosts
 
 
 def _for_lesson(function: Any, asker: dict[str, Any]) -> Any:
@@ -44,4 +28,6 @@ def find(name: str, asker: dict[str, Any]) -> Any:
     """The extra called `name`, for the module whose globals are `asker`."""
     if name in ("load_model", "save_model"):
         return _for_lesson(getattr(model_folder, name), asker)
-    return _PLAIN[name]
+    if name == "say":
+        return console.say_raw
+    return next(getattr(home, name) for home in _HOMES if hasattr(home, name))

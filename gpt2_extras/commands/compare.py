@@ -9,9 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_letters
-from typing import Any
 
-from tpu_utils import require
+from tpu_utils import UserError, require
 
 from .. import Lesson
 from ..model.hub import WEIGHTS
@@ -19,11 +18,11 @@ from ..model.likeness import read_likeness
 from ..model.safetensors import read_notes, read_shapes
 from ..model.vocabulary import checksum, read_tokenizer
 from ..run import report
-from ..run.first_command import COMMAND
-from ..run.settings import Flags
+from ..run.first_command import read_first_command
+from ..run.settings import Flags, Options
 from ..run.writer import Entry, read_log
 from ..system.console import say, warn
-from ..system.files import read_json, reading
+from ..system.files import reading
 
 
 @dataclass(frozen=True)
@@ -38,35 +37,31 @@ class _Summary:
     val_text: str  # a fingerprint
     val_tokens: int | None  # format 1 did not log them
     val_loss: float | None  # the last
+    val_right: float | None
+    flaw: str  # why that loss says nothing of its settings
     weights: int
     speed: float  # tokens a second
     log: list[Entry]
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / WEIGHTS).is_file() and "run" in read_notes(folder / WEIGHTS)
-
-
-def _first_flags(folder: Path) -> dict[str, Any]:
-    with suppress(ValueError, LookupError, TypeError):
-        return dict(read_json(folder / COMMAND)["flags"])
-    return {}
-
-
 def _summarise(folder: Path) -> _Summary:
-    weights, flags = folder / WEIGHTS, _first_flags(folder)
+    weights, command = folder / WEIGHTS, read_first_command(folder, [Options])
+    flags = command.flags if command else {}
     with reading(weights):
-        run = json.loads(read_notes(weights)["run"])
+        require("run" in (notes := read_notes(weights)), "it has no save of a run")
+        run = json.loads(notes["run"])
         settings, identity, step = dict(run["settings"]), dict(run["identity"]), int(run["step"])
         seed, steps, text = int(settings.pop("seed")), int(settings["steps"]), identity["the text"]
     log = [entry for entry in read_log(folder) if entry["step"] <= step]
     last = next((entry for entry in reversed(log) if "val_loss" in entry), {})
-    traits = settings | {name: flags[name] for name in ("init", "template") if name in flags}
+    traits = settings | ({"template": flags["template"]} if "template" in flags else {})
+    traits |= {"init": Path(flags["init"])} if "init" in flags else {}
+    traits |= {"resumed": run["changes"]} if run.get("changes") else {}
     traits |= {name: f"has {value}" for name, value in identity.items() if "text" in name}
     traits |= {"each_once": bool(run.get("each_once"))}
-    traits["validated at"] = (
-        "the end" if last.get("step") == steps else f"step {last.get('step', 0)}"
-    )
+    is_whole = last.get("step", 0) >= steps
+    traits["validated at"] = "the end" if is_whole else f"step {last.get('step', 0)}"
+    leak = "was warned that it validates on what it trains on" if run.get("leaks") else ""
     likeness = read_likeness(weights)
     return _Summary(
         folder=folder,
@@ -77,6 +72,8 @@ def _summarise(folder: Path) -> _Summary:
         val_text=str(identity.get("the validation text", f"the last tenth of {text}")),
         val_tokens=last.get("val_tokens"),
         val_loss=last.get("val_loss"),
+        val_right=last.get("val_right"),
+        flaw=leak if is_whole else "is unfinished",
         weights=sum(map(math.prod, read_shapes(weights))),
         speed=statistics.median([entry["tokens_per_second"] for entry in log[1:] or log] or [0]),
         log=log,
@@ -115,12 +112,14 @@ def _runs(words: list[str]) -> list[_Summary]:
     found = []
     for folder in map(Path, words):
         require(folder.exists(), f"there is no run '{folder}'")
-        runs = [folder] if _is_run(folder) else list(filter(_is_run, sorted(folder.glob("*"))))
-        if not runs:
-            warn(f"leaving out {folder}, which has no save of a run")
-        found += runs
-    require(found, "compare takes the folders of runs, as in: compare runs/*")
-    return list(map(_summarise, found))
+        inner = sorted(path.parent for path in folder.glob(f"*/{WEIGHTS}"))
+        for run in inner if inner and not (folder / WEIGHTS).exists() else [folder]:
+            try:
+                found.append(_summarise(run))
+            except UserError as error:
+                warn(f"leaving out {run}: {error}")
+    require(found, "compare takes the folders of runs, as in: compare runs")
+    return found
 
 
 def _source_name(run: _Summary) -> str:
@@ -131,8 +130,11 @@ def _grouped(runs: list[_Summary]) -> list[_Group]:
     groups: dict[str, dict[int, _Summary]] = defaultdict(dict)
     for run in runs:
         scored_on = run.tokenizer, run.val_text, run.val_tokens
-        group = groups[repr((sorted(run.traits.items()), _source_name(run), scored_on))]
-        if (twin := group.setdefault(run.seed, run)) is not run:  # it would hide the spread
+        key = repr((sorted(run.traits.items()), _source_name(run), scored_on, run.flaw))
+        twin = groups[key].setdefault(run.seed, run)
+        if abs((twin.val_loss or 0) - (run.val_loss or 0)) > 0.001:  # something unseen differs
+            groups[str(run.folder)][run.seed] = run
+        elif twin is not run:  # it would hide the spread
             warn(f"leaving out {run.folder}, which has the settings and the seed of {twin.folder}")
     require(len(groups) <= len(ascii_letters), f"compare at most {len(ascii_letters)} kinds of run")
     marks = ascii_letters.swapcase()
@@ -172,9 +174,10 @@ def _say_table(groups: list[_Group]) -> None:
         mean = f"{statistics.fmean(group.losses):.4f}" if group.losses else "none yet"
         spread = "-" if group.spread is None else f"{group.spread:.4f}"
         speed = statistics.median(run.speed for run in group.runs)
-        numbers = (
-            f"{len(group.runs):>7}{mean:>10}{spread:>9}{group.first.weights:>15,}{speed:>11,.0f}"
-        )
+        numbers = f"{len(group.runs):>7}{mean:>10}{spread:>9}{group.first.weights:>15,}"
+        numbers += f"{speed:>11,.0f}"
+        if shares := [run.val_right for run in group.runs if run.val_right is not None]:
+            numbers += f"  {statistics.fmean(shares):.2%} right"
         differences = _differences(group.first, [other.first for other in groups])
         names = _some([str(run.folder) for run in group.runs])
         text = f"{names}: {differences}" if differences else names
@@ -183,6 +186,8 @@ def _say_table(groups: list[_Group]) -> None:
 
 def _obstacle(one: _Summary, other: _Summary) -> str:
     """Why the losses of two runs cannot be compared, if they cannot."""
+    if flawed := [run for run in (one, other) if run.flaw]:
+        return f"{flawed[0].folder} {flawed[0].flaw}"
     if one.tokenizer != other.tokenizer:
         return "their tokenizers differ; `eval` gives bits per byte, which can be"
     if one.val_text != other.val_text:

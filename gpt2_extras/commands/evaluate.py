@@ -96,7 +96,7 @@ def _score_examples(scorer: Scorer, examples: Examples, tokenizer: Tokenizer, ho
         say("example\tposition\tid\ttoken\tnats")
     numbers = examples.entries["number"]
     place = (lambda row, t: f"{numbers[row]}\t{t}") if how.per_token else None
-    in_order = examples if how.per_token else examples.by_length()
+    in_order = examples if how.per_token else examples.sorted_by("length")
     total = _add_up(scorer.examples(in_order), tokenizer, place)
     right = report.answers(total.entry(examples) | {"left_out": examples.left_out})
     return f"{_loss(total.loss)}  {right.replace(';', f'; {total.targets:,} targets;', 1)}"

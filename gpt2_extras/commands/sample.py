@@ -68,19 +68,10 @@ def _generate(
     lesson: Lesson, model: Model, prompt: list[int], how: Sampling, **more: int
 ) -> Iterator[Any]:
     config, variables, tokenizer = model
-    return lesson.generate(
-        config,
-        variables,
-        prompt[-config.n_ctx :] or [tokenizer.start],
-        tokens=how.tokens,
-        temperature=how.temperature,
-        top_k=how.top_k,
-        top_p=how.top_p,
-        seed=how.seed,
-        end=tokenizer.end,
-        banned=tokenizer.unused(config.n_vocab),
-        **more,
-    )
+    choices = {key: vars(how)[key] for key in ("tokens", "temperature", "top_k", "top_p", "seed")}
+    choices |= {"end": tokenizer.end, "banned": tokenizer.unused(config.n_vocab)}
+    ids = prompt[-config.n_ctx :] or [tokenizer.start]
+    return lesson.generate(config, variables, ids, **choices, **more)
 
 
 def _with_prompt(prompt: str, ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
@@ -159,6 +150,7 @@ def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> 
 def _newest_run() -> Path:
     runs = sorted(Path("runs").glob(f"*/{WEIGHTS}"), key=os.path.getmtime)
     require(runs, "there is no run in runs/: train one, or name a model such as gpt2")
+    warn(f"sampling from {runs[-1].parent}, the newest run")
     return runs[-1].parent
 
 

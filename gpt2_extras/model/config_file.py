@@ -73,7 +73,7 @@ def read_shape(folder: Path, model: str | Path) -> dict[str, Any]:
 def as_files(config: Config, tokenizer: Tokenizer, tied: bool) -> dict[str, Pieces]:
     about: dict[str, Any] = {"architectures": ["GPT2LMHeadModel"]}
     about |= {key: allowed[0] for key, allowed in _ALLOWED.items()}
-    about["tie_word_embeddings"] = tied
+    about |= {"tie_word_embeddings": tied, "n_ctx": config.n_ctx}  # llama.cpp reads n_ctx
     about |= {theirs: getattr(config, ours) for ours, theirs in SHAPE.items()}
     about |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], config.dropout)
     about |= {"bos_token_id": tokenizer.start, "eos_token_id": tokenizer.end}

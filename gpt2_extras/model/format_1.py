@@ -4,15 +4,11 @@ That format had no command.json and no notes beside `run`. It joined all files, 
 names, and validated on the last tenth. `Corpus(format_1=True)` reads the files as it did.
 """
 
-from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from tpu_utils import require
-
 from .. import Lesson
-from ..text.corpus import find_sources
 from ..text.split import Sources, sort_by_name
 from . import config_file
 
@@ -37,12 +33,6 @@ def likeliest_presets(
         for name, preset in presets.items()
     }
     return [name for name, count in counts.items() if count == max(counts.values())]
-
-
-def sources(texts: Sequence[str], val: Sequence[str], out: Path) -> Sources:
-    began = f"{out} began with the last tenth of its text for validation, and keeps that"
-    require(not val, f"{began}: drop --val, or use another --out")
-    return Sources(find_sources(texts), format_1=True)
 
 
 def leak_warning(sources: Sources) -> str:

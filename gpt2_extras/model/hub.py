@@ -22,14 +22,8 @@ from ..system.hosts import user_cache
 from .config_file import read_shape
 
 WEIGHTS = "model.safetensors"
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-]
+TOKENIZER_FILES = """tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    vocab.json merges.txt""".split()
 _OWNERS = {"distilgpt2": "distilbert"} | {  # of the models that also answer to a bare name
     f"gpt2{size}": "openai-community" for size in ("", "-medium", "-large", "-xl")
 }

@@ -7,7 +7,7 @@ weights and tokens, and a save keeps the result. A large model is narrowed for t
 import json
 import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,9 @@ class Likeness:
     surprises: list[float]  # at 32 positions; none if the model cannot be narrowed
     loss: float
 
-    def note(self) -> str:
-        return json.dumps(asdict(self))
 
-
-def source_of(lesson: Lesson) -> bytes:
-    """Empty for a lesson that was pasted into a notebook."""
-    return lesson.file.read_bytes() if lesson.file.is_file() else b""
+def _copy_name(lesson: Lesson) -> str:
+    return f"lesson-{zlib.crc32(lesson.source):08x}.py.txt"  # so named that nothing runs it
 
 
 def _weights(name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -74,8 +70,7 @@ def likeness_of(lesson: Lesson, config: Config) -> Likeness:
         surprises, loss = _probe(lesson, config)
     except MISFITS:
         surprises, loss = [], 0.0
-    copy = f"lesson-{zlib.crc32(source_of(lesson)):08x}.py.txt"  # so named that nothing runs it
-    return Likeness(lesson.file.name, copy, surprises, loss)
+    return Likeness(lesson.file.name, _copy_name(lesson), surprises, loss)
 
 
 def read_likeness(weights: Path) -> Likeness | None:
@@ -96,7 +91,7 @@ def _differ(ours: list[float], theirs: list[float]) -> bool:
 def difference(lesson: Lesson, config: Config, weights: Path, training: bool = False) -> str:
     """A warning, if this lesson has another model than the save, or in `training` another loss."""
     saved = read_likeness(weights)
-    if saved is None:
+    if saved is None or (lesson.source and saved.copy == _copy_name(lesson)):
         return ""
     ours = likeness_of(lesson, config)
     trainer = f"the {saved.file} that trained {weights.parent}"

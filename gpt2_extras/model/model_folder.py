@@ -147,7 +147,7 @@ def model_files(
     weights = {path: np.asarray(W, np.float32) for path, W in variables.items()}
     return {
         **config_file.as_files(config, tokenizer, tied=_HEAD not in variables),
-        **tokenizer_files(tokenizer),
+        **tokenizer_files(tokenizer, config.n_ctx),
         WEIGHTS: pack_tensors(weights, **notes),
     }
 

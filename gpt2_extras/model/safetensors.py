@@ -13,16 +13,8 @@ from tpu_utils import require
 
 from ..system.files import Pieces, reading
 
-_DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(jnp.bfloat16),
-    "I64": np.dtype("<i8"),
-    "I32": np.dtype("<i4"),
-    "U32": np.dtype("<u4"),
-    "U8": np.dtype("u1"),
-    "BOOL": np.dtype("?"),
-}
+_CODES = dict(F32="<f4", F16="<f2", I64="<i8", I32="<i4", U32="<u4", U8="u1", BOOL="?")
+_DTYPES = {name: np.dtype(code) for name, code in _CODES.items()} | {"BF16": np.dtype(jnp.bfloat16)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 

@@ -16,7 +16,7 @@ from .. import Lesson
 from ..system import chips, hosts
 from ..system.console import alert
 from ..system.debugger import swapped, unwatched
-from .likeness import MISFITS, made_up, source_of
+from .likeness import MISFITS, made_up
 
 _AS_RELEASED = 0xBFD01138  # the checksum of jax_transformer.py, which the tests show to pass
 
@@ -73,7 +73,7 @@ def _differs(lesson: Lesson, config: Any, trial: Any) -> bool:
 
 def check_shortcuts(lesson: Lesson, config: Any, *names: str) -> None:
     """Warn of each of these shortcuts that changes the lesson's numbers. A pass is remembered."""
-    source = source_of(lesson).replace(b"\r", b"")
+    source = lesson.source.replace(b"\r", b"")
     for name in names if zlib.crc32(source) != _AS_RELEASED else ():
         trial, what, remedy = _SHORTCUTS[name]
         key = zlib.crc32(source + f"{name} {config}".encode(), _AS_RELEASED)

@@ -136,10 +136,10 @@ def load_tokenizer(model: str | Path) -> Tokenizer:
         return read_tokenizer(folder, model)
 
 
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, Pieces]:
+def tokenizer_files(tokenizer: Tokenizer, n_ctx: int) -> dict[str, Pieces]:
     special = {text for role in tokenizer.roles.values() for text in _texts_in(role)}
     added = {i: {"content": t, "special": t in special} for t, i in sorted(tokenizer.added.items())}
-    options = {"added_tokens_decoder": added, **tokenizer.roles}
+    options = {"added_tokens_decoder": added, "model_max_length": n_ctx, **tokenizer.roles}
     merges, files = list(map(" ".join, tokenizer.ranks)), dict[str, Pieces]()
     if tokenizer.lone_digits:  # only tokenizer.json can say so
         options["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -72,8 +72,8 @@ class Text:
     def __init__(self, plan: Plan) -> None:
         options, n_ctx = plan.options, plan.config.n_ctx
         split = read_split(plan.sources, plan.tokenizer, options.encoding, n_ctx)
-        self.train, self.identity, self._whole = split.train, split.identity, len(split.val)
-        self.val = split.val.section(0, max(options.eval_tokens or len(split.val), 2))
+        self.train, val, self.identity = split
+        self.val, self._whole = val.section(0, max(options.eval_tokens or len(val), 2)), len(val)
         self.width, self.tokens_a_pass, self.val_tokens = n_ctx, len(self.train), len(self.val)
         self.tokens_a_row: float = n_ctx
 
@@ -112,7 +112,7 @@ class Task:
             val = self._read(plan, plan.sources.val)
         else:
             self.train, val = self.train.hold_out()
-        val, self._whole = val.mixed(), len(val)
+        val, self._whole = val.sorted_by("hash"), len(val)  # in no order of the file's
         self.identity = {"the text": self.train.fingerprint()}
         self.identity["the validation text"] = val.fingerprint()
         self.val = val.first(plan.options.eval_tokens)
@@ -146,7 +146,7 @@ class Task:
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
         total = Total()
         with unwatched() if plan.is_debugged else nullcontext():  # it is compiled: no numbers show
-            for scored in scorer.examples(self.val.by_length()):
+            for scored in scorer.examples(self.val.sorted_by("length")):
                 total.add(scored)
         return total.entry(self.val) | {"left_out": self._left_out}
 

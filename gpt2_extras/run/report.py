@@ -3,7 +3,6 @@
 import math
 import re
 from datetime import timedelta
-from typing import Any
 
 import jax
 import numpy as np
@@ -47,12 +46,6 @@ def say_edits(plan: Plan, file: str) -> None:
             cause = "the number of devices" if origin == "an edit" else origin
             overridden = f"overrides the default of {default} in {file}"
             say(f"{name} is {settings[name]}: {cause} {overridden}")
-
-
-def say_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
-    for name, value in before.items():
-        if now.get(name, value) != value:
-            say(f"{name} was {value}, and is now {now[name]}")
 
 
 def answers(entry: Entry) -> str:

@@ -39,6 +39,8 @@ class Saved:
     began: int  # the format in which it did, whose choice of files to validate on it keeps
     each_once: bool  # its batches are whole windows, each read once a pass
     command: FirstCommand | None  # format 1 kept none
+    changes: str = ""  # the settings that its earlier steps had, if others
+    leaks: bool = False  # it was warned that its val_loss is too good
 
     @staticmethod
     def from_dict(values: dict[str, Any]) -> Saved:
@@ -78,7 +80,8 @@ def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
         is_first = run["version"] == 1 or run.get("format_1_split")
         how = int(run.get("began", 1 if is_first else 3)), bool(run.get("each_once"))
         command = read_first_command(folder, [options, *kinds])
-        return Saved(int(run["step"]), identity, settings, *how, command)
+        changes = str(run.get("changes", ""))
+        return Saved(int(run["step"]), identity, settings, *how, command, changes)
 
 
 def where_to_resume(folder: Path) -> str:

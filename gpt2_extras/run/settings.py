@@ -23,7 +23,7 @@ from .presets import FOR_EXAMPLES, PRESETS, edited_defaults
 from .saved import VERSION, Saved
 
 Flags = dict[str, Any]  # only those that were given
-_FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
+FOR_THIS_MACHINE = "dtype", "accumulate", "remat", "shard_adam"  # a save's values are not kept
 _FOR_THIS_TIME = "remat", "shard_adam"  # nor the first command's
 Encoding = Annotated[str, "of text files, if not UTF-8"]
 TemplateFlag = Annotated[str, r'make an example of each record, as in "Q: {q}\nA: {a}"']
@@ -123,7 +123,7 @@ def _inherited(lesson: Lesson, flags: Flags, saved: Saved | None) -> tuple[Flags
         first, presets = {}, format_1.likeliest_presets(lesson, saved.settings, PRESETS)
     if flags.get("preset") not in (None, *presets):
         return {}, {}  # another preset is another recipe
-    settings = {k: v for k, v in saved.settings.items() if k not in _FOR_THIS_MACHINE}
+    settings = {k: v for k, v in saved.settings.items() if k not in FOR_THIS_MACHINE}
     was_cut = "warmup" not in first and settings["warmup"] == settings["steps"] // 4
     if was_cut and flags.get("steps", settings["steps"]) != settings["steps"]:
         del settings["warmup"]  # it was fitted to the old number of steps
@@ -213,10 +213,7 @@ def make_plan(
     options, recipe = fill(Options, values), fill(lesson.Recipe, values)
     out, origins["n_vocab"] = Path(options.out), "the tokenizer"
     require_outside(out, [*texts, *options.val])
-    if saved and saved.began == 1:
-        sources = format_1.sources(texts, options.val, out)
-    else:
-        sources = choose_sources(texts, options.val, saved.began if saved else VERSION)
+    sources = choose_sources(texts, options.val, saved.began if saved else VERSION)
 
     if saved:
         shape = config_file.SHAPE if options.init else ["n_vocab"]  # no preset changes these

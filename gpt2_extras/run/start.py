@@ -17,7 +17,7 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson, TrainState
-from ..model import config_file, likeness, model_folder
+from ..model import config_file, format_1, likeness, model_folder
 from ..model.hub import WEIGHTS
 from ..model.shortcuts import check_shortcuts
 from ..model.vocabulary import read_tokenizer
@@ -30,7 +30,7 @@ from . import report
 from .fitting import fit, require_host_memory
 from .material import Material, read_material
 from .saved import VERSION, Saved, read_saved, read_state
-from .settings import Options, Plan
+from .settings import FOR_THIS_MACHINE, Options, Plan
 from .writer import Writer
 
 
@@ -121,16 +121,19 @@ def _saved_state(lesson: Lesson, plan: Plan, saved: Saved, holder: int) -> Train
     return hosts.broadcast(state, holder)
 
 
-def _describe(plan: Plan, material: Material, saved: Saved | None) -> Saved:
+def _describe(plan: Plan, material: Material, saved: Saved | None, leak: str) -> Saved:
     """What this run's saves will say of it. The hosts must agree on that, and on the rhythm."""
     identity = {name: getattr(plan.config, name) for name in config_file.SHAPE} | material.identity
     settings = json.loads(json.dumps(asdict(plan.config) | asdict(plan.recipe)))
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
-    if saved is None:
-        return Saved(0, identity, settings, VERSION, plan.fitting.each_once, plan.command)
-    command = saved.command or plan.command
-    return replace(saved, identity=identity, settings=settings, command=command)
+    run = saved or Saved(0, identity, settings, VERSION, plan.fitting.each_once, None)
+    changes = run.changes
+    for name, value in run.settings.items():
+        if settings.get(name, value) != value and name not in FOR_THIS_MACHINE:
+            changes += f"({name} was {value} up to step {run.step})"
+    run = replace(run, identity=identity, settings=settings, command=run.command or plan.command)
+    return replace(run, changes=changes, leaks=bool(leak or format_1.leak_warning(plan.sources)))
 
 
 def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Saved | None) -> None:
@@ -139,7 +142,12 @@ def _say_schedule(lesson: Lesson, wish: Plan, plan: Plan, run: Saved, saved: Sav
             say(f"the folder has a save; {saved.how_to_resume(lesson, plan.out)}")
         if plan.options.init or plan.options.tokenizer:
             say("the weights and the tokenizer come from the save, and not from another model")
-        report.say_changes(saved.settings, run.settings)
+        if (steps := plan.recipe.steps) < run.step:
+            problem = f"--steps counts the whole run, which has done {run.step}, so none is left"
+            return alert(f"{problem}: for {steps} more, give --steps {run.step + steps}")
+        for name, value in saved.settings.items():
+            if run.settings.get(name, value) != value:
+                say(f"{name} was {value}, and is now {run.settings[name]}")
     verb = f"resuming at step {run.step} of" if saved else "training for"
     cut = f" (not {wish.recipe.steps}: the text is short)"
     size = f"{plan.recipe.steps} steps of {plan.recipe.batch_size} x {plan.width}"
@@ -165,7 +173,7 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
             warn(f"{lesson.file.name} is too old to read each window once: it uses batch_starts")
             plan = replace(plan, fitting=replace(plan.fitting, each_once=False))
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
-    run = _describe(plan, material, saved)
+    run = _describe(plan, material, saved, leak := material.leak(plan))
     if saved:
         require_same(f"this is not the run in {plan.out}", run.identity, saved.identity)
         state = _saved_state(lesson, plan, saved, holder)
@@ -187,7 +195,7 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     check_shortcuts(lesson, plan.config, "blocks", "cache", *parts if is_cut else [])
     report.say_tokens(plan, bool(saved))
     material.say(plan)
-    if leak := material.leak(plan):
+    if leak:
         say(leak)
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))

@@ -15,7 +15,7 @@ from tpu_utils import require
 
 from .. import Config, Lesson, TrainState
 from ..model import model_folder
-from ..model.likeness import likeness_of, source_of
+from ..model.likeness import likeness_of
 from ..model.safetensors import pack_tensors
 from ..system.console import warn
 from ..system.files import reading, write_files
@@ -82,7 +82,7 @@ class Writer:
         """Go on from `run.step`. The caller holds the folder's lock."""
         self._folder, self._run, self._config, self._tokenizer = folder, run, config, tokenizer
         self.history = _restart_log(folder, run.step)  # as it was before this process
-        self._likeness, self._source = likeness_of(lesson, config), source_of(lesson)
+        self._likeness, self._source = likeness_of(lesson, config), lesson.source
         self._thread = ThreadPoolExecutor(1)
         self._jobs: deque[Future[None]] = deque()
         self._unlogged: deque[Entry] = deque()
@@ -113,15 +113,16 @@ class Writer:
         step, run = int(state.step), self._run
         finite = all(np.isfinite(A).all() for A in jax.tree.leaves(state))
         require(finite, f"the weights are not finite at step {step}: lower --lr")
-        header = {"version": VERSION, "step": step, "began": run.began, "each_once": run.each_once}
-        notes = json.dumps(header | {"identity": run.identity, "settings": run.settings})
+        header = {name: value for name, value in asdict(run).items() if name != "command"}
+        notes = json.dumps(header | {"version": VERSION, "step": step})
         optimizer = f"optimizer-{step}.safetensors"
         files = {optimizer: pack_tensors(optimizer_arrays(state))}
         if run.command:
             files[COMMAND] = [json.dumps(asdict(run.command), indent=1)]
         files[self._likeness.copy] = [self._source]
         model = self._config, state.variables, self._tokenizer
-        files |= model_folder.model_files(*model, run=notes, lesson=self._likeness.note())
+        likeness = json.dumps(asdict(self._likeness))
+        files |= model_folder.model_files(*model, run=notes, lesson=likeness)
         write_files(self._folder, files)
         for old in set(self._folder.glob("optimizer-*.safetensors*")) - {self._folder / optimizer}:
             old.unlink()

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from . import hosts
@@ -66,9 +67,7 @@ def progress(label: str, items: Iterable[_T], total: float | None = None) -> Ite
     for done, item in enumerate(items):
         if time.monotonic() > spoke + 5:
             amount = f"{done:,}" if total is None else f"{done / max(total, done, 1):.0%}"
-            try:
+            with suppress(OSError):  # after a hang-up, the work must still end and be saved
                 print(f"{visible(label)}: {amount}", file=sys.stderr)
-            except OSError:
-                pass  # after a hang-up, the work must still end and be saved
             spoke = time.monotonic()
         yield item

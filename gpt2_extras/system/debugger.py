@@ -4,10 +4,9 @@ import bdb
 import io
 import pdb
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import wraps
 from inspect import signature
 from typing import Any
 
@@ -55,15 +54,6 @@ def unwatched() -> Iterator[io.StringIO]:
             sys.settrace(tracer)
 
 
-def _unwatch(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def unwatched_function(*args: Any, **kwargs: Any) -> Any:
-        with unwatched():
-            return function(*args, **kwargs)
-
-    return unwatched_function
-
-
 def wants_nans() -> bool:
     """Is JAX_DEBUG_NANS set? Only a plain call can lead from a NaN to its line."""
     return jax.config.values["jax_debug_nans"]
@@ -82,10 +72,11 @@ def plain_training(lesson: Lesson) -> Iterator[None]:
     after a plain call of `loss` on the same weights.
     """
     static = range(2, len(signature(lesson.loss_and_gradients).parameters))
-    compiled = _unwatch(jax.jit(lesson.loss_and_gradients, static_argnums=static))
+    compiled = unwatched()(jax.jit(lesson.loss_and_gradients, static_argnums=static))
 
     def loss_and_gradients(state: TrainState, batch: Batch, config: Config, *rest: Any) -> Any:
-        variables, rows = jax.tree.map(_first_shard, state.variables), jax.tree.map(_rows, batch)
+        variables = jax.tree.map(lambda W: W.addressable_data(0), state.variables)  # one copy
+        rows = jax.tree.map(_rows, batch)
         lesson.plain_call(config, variables, rows)
         try:
             return compiled(state, batch, config, *rest)
@@ -94,23 +85,18 @@ def plain_training(lesson: Lesson) -> Iterator[None]:
         # The NaN is on the way back. One operation at a time, JAX can name the line behind it.
         cx = lesson.VariableContext(replace(config, remat=False), variables)
         for X_t, Y_t in zip(*rows, strict=True):
-            _unwatch(lesson.gradient)(cx, X_t[None], Y_t[None])
+            unwatched()(lesson.gradient)(cx, X_t[None], Y_t[None])
         raise in_compiled
 
     stand_ins = {
         "train_step": lesson.train_step.__wrapped__,
         "loss_and_gradients": loss_and_gradients,
-        "score": _unwatch(lesson.score),
-        "empty_cache": _unwatch(lesson.empty_cache),
-        "decode_step": _unwatch(lesson.decode_step),
+        "score": unwatched()(lesson.score),
+        "empty_cache": unwatched()(lesson.empty_cache),
+        "decode_step": unwatched()(lesson.decode_step),
     }
     with _nan_checks(), swapped(lesson, **stand_ins):
         yield
-
-
-def _first_shard(W: jax.Array) -> jax.Array:
-    """One device's copy of a replicated array."""
-    return W.addressable_data(0)
 
 
 def _rows(X_bt: jax.Array) -> np.ndarray:
@@ -121,6 +107,6 @@ def _rows(X_bt: jax.Array) -> np.ndarray:
 @contextmanager
 def plain_inference(lesson: Lesson) -> Iterator[None]:
     """With no grad in sight, turning jit off is nearly all that the debugger needs."""
-    empty_cache = _unwatch(lesson.empty_cache)
+    empty_cache = unwatched()(lesson.empty_cache)
     with _nan_checks(), jax.disable_jit(), swapped(lesson, empty_cache=empty_cache):
         yield

@@ -1,5 +1,7 @@
 """Starting JAX, joining a pod, and keeping its hosts in step."""
 
+import atexit
+import faulthandler
 import itertools
 import json
 import os
@@ -19,11 +21,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tpu_utils import require
+from tpu_utils import UserError, require
 
 from . import chips
 
 _PATIENCE = 300  # seconds without a sign of life, after which JAX counts a host as lost
+_has_tpu = cache(lambda: chips.has_tpu())
 
 # ---- Starting -----------------------------------------------------------------------------------
 
@@ -107,11 +110,6 @@ def initialize() -> None:
     is_noisy = (0, 9, 1) <= jax.__version_info__ <= (0, 10, 1) and not on_tpu
     if not (is_settled or is_noisy):
         _keep_compiled_programs()
-
-
-@cache
-def _has_tpu() -> bool:
-    return chips.has_tpu()
 
 
 def host_count() -> int:
@@ -199,7 +197,7 @@ _BROKEN_LINK = r"Gloo .*failed|NCCL .*failed|[Cc]oordination service"
 
 @contextmanager
 def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
-    """A broken connection ends this host at once. A silent host is left to JAX's timeout."""
+    """A failure or a broken connection ends this host. A silent host is left to JAX's timeout."""
     try:
         yield
         from_all_hosts(None)  # a host that finished early would seem lost
@@ -208,11 +206,15 @@ def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
             # Only this host stops, and an ordinary exit would wait five minutes for the others.
             os._exit(141 if isinstance(error, BrokenPipeError) else 130)
         raise
-    except (RuntimeError, ValueError) as error:
-        if host_count() > 1 and re.search(_BROKEN_LINK, str(error)):
-            try:
-                problem = "a host was lost (its connection broke)"
-                print(f"error: {problem}: {remedy()}", file=sys.stderr, flush=True)
-            finally:
-                os._exit(1)  # an ordinary exit would wait for the lost host
+    except Exception as error:
+        if not jax.distributed.is_initialized() or host_count() == 1:
+            raise
+        # Hosts that fail together leave together. One that fails alone would wait, as above.
+        atexit.register(faulthandler.dump_traceback_later, 3, file=open(os.devnull, "w"), exit=True)
+        if re.search(_BROKEN_LINK, str(error)):
+            with suppress(OSError):
+                print(f"error: a host was lost: {remedy()}", file=sys.stderr, flush=True)
+            os._exit(1)
+        if not isinstance(error, UserError):
+            print(f"error: this host has failed; once that is mended, {remedy()}", file=sys.stderr)
         raise

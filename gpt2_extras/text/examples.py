@@ -111,12 +111,8 @@ class Examples:
         fitting = (self.entries["length"].cumsum(dtype=np.int64) <= tokens).sum()
         return self[: max(1, fitting)] if tokens else self
 
-    def mixed(self) -> Examples:
-        """In an order that owes nothing to the file's, or to a seed."""
-        return self[np.argsort(self.entries["hash"], kind="stable")]
-
-    def by_length(self) -> Examples:
-        return self[np.argsort(self.entries["length"], kind="stable")]
+    def sorted_by(self, field: str) -> Examples:
+        return self[np.argsort(self.entries[field], kind="stable")]
 
     def hold_out(self) -> tuple[Examples, Examples]:
         """Those to train on, and a tenth to validate on. Copies of one example stay together."""

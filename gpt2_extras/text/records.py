@@ -109,13 +109,13 @@ def _is_quoted(texts: list[str], separator: str, line: int, path: Path) -> bool:
     """In a TSV or a single column, are quotes a spreadsheet's? Mostly they are only text."""
     is_even = len({text.count("\t") for text in texts if text.strip()}) == 1
     reader = csv.reader(texts, delimiter=separator, strict=True)
-    joined, needless, at = [], [], 0
+    joined, needless, at = [], [], 0  # lines whose quotes hide a whole row, or protect nothing
     try:
         for row in reader:
             if any("\n" in cell and ("\t" in cell or separator != "\t") for cell in row):
                 joined.append(line + at)
-            elif separator.join(row) != texts[at].removesuffix("\n") and is_even:
-                needless += [] if re.search('[",]', "".join(row)) else [line + at]
+            elif is_even and '"' in texts[at] and not re.search('[",\n]', "".join(row)):
+                needless.append(line + at)
             at = reader.line_num
     except csv.Error:
         return False
@@ -157,7 +157,8 @@ def _table_records(rows: _Numbered, path: Path, names: Sequence[str], spare: str
             warn(f"{where} holds the template's numbers, and so is taken as a header")
         else:
             header, rows = list(map(str, range(len(cells) + 1))), chain([(line, cells)], rows)
-            header.remove(spare if header[-1] in names and spare in header else header[-1])
+            lacks_spare = header[-1] in names and spare in header  # it is one column too narrow
+            header.remove(spare if lacks_spare else header[-1])
     for name in names:
         problem = f"{where} has no field {name!r}; its fields are {_listed(header)}"
         require(name in header, f"{problem} (with no header, columns are {{0}}, {{1}} and so on)")

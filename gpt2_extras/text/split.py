@@ -38,13 +38,6 @@ class Sources:
         return [source for source in self.train + self.val if is_token_file(source.path)]
 
 
-@dataclass(frozen=True)
-class Split:
-    train: Corpus
-    val: Corpus
-    identity: dict[str, str]  # fingerprints, by which a resumed run knows its text again
-
-
 def listed(sources: Sequence[Source]) -> str:
     names = [str(source.path) for source in sources]
     if len(names) > 4:
@@ -146,6 +139,9 @@ def require_outside(out: Path, texts: Sequence[str]) -> None:
 
 def choose_sources(texts: Sequence[str], val: Sequence[str], began: int) -> Sources:
     """Sort the files of a training command, as the format in which the run `began` does."""
+    if began == 1:
+        require(not val, "this run validates on its last tenth: drop --val, or use another --out")
+        return Sources(find_sources(texts), format_1=True)
     sources = sort_by_name(find_sources(texts), began)
     if val:
         named = _for_scoring(val, began)
@@ -168,21 +164,24 @@ def require_tokens(corpus: Corpus, n: int, what: str = "the text") -> None:
     require(len(corpus) >= n, f"{what} has {len(corpus)} tokens, and needs at least {n}")
 
 
-def read_split(sources: Sources, tokenizer: Tokenizer, encoding: str, n_ctx: int) -> Split:
+def read_split(
+    sources: Sources, tokenizer: Tokenizer, encoding: str, n_ctx: int
+) -> tuple[Corpus, Corpus, dict[str, str]]:
+    """The text to train on, that to validate on, and fingerprints for a resume to know them by."""
     note_tables(sources.train + sources.val)
     text = Corpus(sources.train, tokenizer, encoding, format_1=sources.format_1)
     identity = {"the text": text.fingerprint()}
     if not sources.val:
         require_tokens(text, max(11, math.ceil((n_ctx + 1) / 0.9)))
         cut = len(text) * 9 // 10
-        return Split(text.section(0, cut), text.section(cut, None), identity)
+        return text.section(0, cut), text.section(cut, None), identity
     val = Corpus(sources.val, tokenizer, encoding)
     require_tokens(text, n_ctx + 1)
     require_tokens(val, 2, "the validation text")
     identity["the validation text"] = val.fingerprint()
     problem = f"{listed(sources.val)} is a copy of the training text, so val_loss would be too good"
     require(len(set(identity.values())) == 2, f"{problem}: validate on another")
-    return Split(text, val, identity)
+    return text, val, identity
 
 
 def _hashes(ids: np.ndarray, length: int) -> np.ndarray:

@@ -3,14 +3,18 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 from support import FIXTURES, FLAGS, PLAYS, TRAIN, contents, refusal, run, with_merges, write
 from test_edited import RELU, edited
 
 import jax_transformer as jt
 from gpt2_extras.model.safetensors import pack_tensors, read_notes, read_tensors
+from gpt2_extras.system import hosts
 from gpt2_extras.system.files import write_files
 from test_transformer import random_variables
 
@@ -79,3 +83,42 @@ def test_a_text_named_compare_is_still_trained_on():
     Path("text.txt").rename("compare")
     assert "training on compare" in run(f"compare {FLAGS}")
     assert "val_loss   spread" in run("compare run")
+
+
+def test_a_resume_with_another_rate_is_a_row_of_its_own():
+    run(f"{TRAIN} --lr 0.001 --out whole")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(hosts, "stop_requests", lambda: nullcontext(lambda step: step == 4))
+        run(f"{TRAIN} --lr 0.01")
+    run(f"{TRAIN} --lr 0.001")
+    assert "run: resumed (lr was 0.01 up to step 4)" in run("compare whole run")
+    variant("older", 5.0)  # as from a format that did not note such changes
+    assert len(re.findall(r"(?m)^[AB] +1 ", run("compare older run"))) == 2
+
+
+def test_an_unfinished_or_leaking_run_gets_no_verdict(trained):
+    for seed in range(2):
+        variant(f"runs/a{seed}", 2.0 + seed / 100, seed=seed)
+        variant(f"runs/b{seed}", 3.0 + seed / 100, seed=seed, steps=99)
+    assert "B cannot be compared with A: runs/b0 is unfinished" in run("compare runs")
+    write("twice.txt", PLAYS[:2000] * 2)
+    for lr in 0.01, 0.02:
+        run(f"twice.txt {FLAGS} --lr {lr} --out leaks/{lr}")
+    assert "was warned that it validates on what it trains on" in run("compare leaks")
+
+
+def test_spellings_damage_and_examples(trained, capsys):
+    write("lines.txt", "a\nb\nc")
+    for seed, init in enumerate(["run", "./run/"]):
+        run(
+            f"lines.txt --template {{line}} --init {init} --steps 1 --seed {seed} --out runs/{seed}"
+        )
+    write("runs/cut/model.safetensors", "cut")
+    assert re.search(r"A +2 .* 0.00% right  runs/0, runs/1\n", run("compare runs"))
+    assert "leaving out runs/cut" in capsys.readouterr().err
+
+
+def test_compare_leaves_a_tpu_alone(trained, monkeypatch):
+    monkeypatch.setattr(hosts, "_has_tpu", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: pytest.fail("that starts the backend"))
+    assert "val_loss" in run("compare run")

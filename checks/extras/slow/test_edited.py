@@ -9,6 +9,7 @@ from support import FIXTURES, SHAPE, TRAIN, edited, log_of, refusal, run
 
 import jax_transformer as jt
 from gpt2_extras import Lesson
+from gpt2_extras.model import likeness
 from gpt2_extras.run import presets
 
 RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
@@ -91,6 +92,15 @@ def test_init_does_not_make_up_one_of_gpt2s_own_matrices(model):
     with pytest.warns(match="will not load"):
         jt.save_model("m", config, model, jt.Tokenizer())
     assert "h.1.mlp.c_fc.weight" in refusal("text.txt --init m")
+
+
+def test_a_run_keeps_the_source_that_it_started_with_and_needs_no_check_with_it(monkeypatch):
+    mine, first = edited(RELU), Path("mine.py").read_text()
+    Path("mine.py").write_text("the next edit")
+    run(f"{TRAIN} --steps 1", mine)
+    assert next(Path("run").glob("lesson-*")).read_text() == first
+    monkeypatch.setattr(likeness, "_probe", lambda *args: pytest.fail("the file is the same"))
+    assert run("sample run --prompt To --tokens 0", mine) == "To"
 
 
 def test_a_context_can_grow_only_if_no_variable_depends_on_it(trained):

@@ -103,6 +103,17 @@ def test_fine_tuning_starts_from_the_model_and_can_shorten_its_context(model):
     assert "n_layer" in refusal("text.txt --init m --n-layer 3")
 
 
+def test_fewer_steps_than_are_done_say_what_to_type_for_more(trained, capsys):
+    before = saves()
+    assert "resuming" not in run("text.txt --out run --steps 4") and saves() == before
+    assert "for 4 more, give --steps 10" in capsys.readouterr().err
+
+
+def test_other_tools_are_told_the_context(trained):
+    assert json.loads(contents()["config.json"])["n_ctx"] == 16
+    assert json.loads(contents()["tokenizer_config.json"])["model_max_length"] == 16
+
+
 def test_a_slow_log_does_not_hold_up_the_steps(monkeypatch):
     trained, real_train, real_append = threading.Event(), jt.train, writer._append_to_log
 
@@ -303,7 +314,7 @@ def test_another_programs_log_is_never_overwritten():
 # ---- Folders of released formats ----------------------------------------------------------------
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_folder_of_each_format_resumes(version):
     shutil.copytree(FIXTURES / f"run_format_{version}", "run")
     assert run("sample run --prompt To --tokens 1").startswith("To")
