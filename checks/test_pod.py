@@ -66,7 +66,9 @@ def test_a_pod_stops_together_resumes_renumbered_and_matches_one_process():
 
 
 def test_a_pod_learns_and_scores_examples_as_one_process_does():
-    flags = "--template {line} --n-ctx 40 --steps 12 --log-every 1"
+    lines = (f"{i}{' long' * 8 * (i % 12 == 0)}\n" for i in range(200))  # often on one host only
+    Path("text.txt").write_text("".join(lines))
+    flags = "--template {line} --n-ctx 48 --steps 12 --log-every 1"
     finish(start(PRODUCT, TINY, flags, "--out alone", JAX_NUM_CPU_DEVICES=4))
     for host in pod(*[f"{TINY} {flags} --out pod"] * 2):
         finish(host)
@@ -124,16 +126,16 @@ def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save
     assert "Traceback" not in errors and "stack trace" not in errors
 
 
-@pytest.mark.parametrize("fault", ["1 / 0", "require(False, 'a bad id')"])
-def test_a_host_that_fails_alone_ends_the_pod_and_the_save_is_named(fault, monkeypatch):
+@pytest.mark.parametrize("host, fault", [(1, "1 / 0"), (0, "require(False, 'a bad id')")])
+def test_a_host_that_fails_alone_ends_the_pod_and_the_save_is_named(host, fault, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     line = "        previous = metrics\n"
-    failing = f"{line}        step == 60 and jax.process_index() and {fault}\n"
+    failing = f"{line}        step == 60 and jax.process_index() == {host} and {fault}\n"
     Path("mine.py").write_text(PRODUCT.read_text().replace(line, failing))
     hosts = pod(*[f"{TINY} --steps 99 --save-every 25 --out run"] * 2, program="mine.py")
     wait_for_step(hosts[0], "run", 50)
-    assert [host.wait(90) for host in hosts] == [1, 1]  # JAX would wait for 300 seconds
-    other, failed = (host.stderr.read() for host in hosts)
+    assert [process.wait(90) for process in hosts] == [1, 1]  # JAX would wait for 300 seconds
+    other, failed = (hosts[i].stderr.read() for i in (1 - host, host))
     assert re.search("a host was lost.* step 50 in run", other) and "stack trace" not in other
     assert "a bad id" in failed or re.search("(?s)step 50 in run.*ZeroDivisionError", failed)
 

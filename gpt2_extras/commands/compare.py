@@ -32,7 +32,7 @@ class _Summary:
     folder: Path
     seed: int
     traits: dict[str, str]  # all else that it was told and given, as text
-    source: Path | None  # the copy of the lesson that trained it; formats 1 and 2 have none
+    source: Path  # the copy of the lesson that trained it; formats 1 and 2 have none
     tokenizer: str  # a checksum
     val_text: str  # a fingerprint
     val_tokens: int | None  # format 1 did not log them
@@ -67,7 +67,7 @@ def _summarise(folder: Path) -> _Summary:
         folder=folder,
         seed=seed,
         traits={name: str(value) for name, value in traits.items()},
-        source=folder / Path(likeness.copy).name if likeness else None,
+        source=folder / (Path(likeness.copy).name if likeness else "not kept"),
         tokenizer=checksum(read_tokenizer(folder, folder)),
         val_text=str(identity.get("the validation text", f"the last tenth of {text}")),
         val_tokens=last.get("val_tokens"),
@@ -95,10 +95,6 @@ class _Group:
     def losses(self) -> list[float]:
         return [run.val_loss for run in self.runs if run.val_loss is not None]
 
-    @property
-    def spread(self) -> float | None:
-        return statistics.stdev(self.losses) if len(self.losses) > 1 else None
-
     def curve(self) -> dict[int, float]:
         """The mean training loss at each logged step."""
         by_step = defaultdict(list)
@@ -122,15 +118,11 @@ def _runs(words: list[str]) -> list[_Summary]:
     return found
 
 
-def _source_name(run: _Summary) -> str:
-    return run.source.name if run.source else "not kept"
-
-
 def _grouped(runs: list[_Summary]) -> list[_Group]:
     groups: dict[str, dict[int, _Summary]] = defaultdict(dict)
     for run in runs:
         scored_on = run.tokenizer, run.val_text, run.val_tokens
-        key = repr((sorted(run.traits.items()), _source_name(run), scored_on, run.flaw))
+        key = repr((sorted(run.traits.items()), run.source.name, scored_on, run.flaw))
         twin = groups[key].setdefault(run.seed, run)
         if abs((twin.val_loss or 0) - (run.val_loss or 0)) > 0.001:  # something unseen differs
             groups[str(run.folder)][run.seed] = run
@@ -141,10 +133,10 @@ def _grouped(runs: list[_Summary]) -> list[_Group]:
     return [_Group(marks[i], list(group.values())) for i, group in enumerate(groups.values())]
 
 
-def _definitions(source: Path | None) -> dict[str, str]:
+def _definitions(source: Path) -> dict[str, str]:
     """A lesson's functions and classes, without their comments. It is parsed, and never run."""
     with suppress(OSError, SyntaxError, ValueError, RecursionError):
-        body = ast.parse(source.read_bytes() if source else "").body
+        body = ast.parse(source.read_bytes()).body
         named = (node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef))
         return {node.name: ast.dump(node) for node in named}
     return {}
@@ -155,8 +147,8 @@ def _differences(run: _Summary, firsts: list[_Summary]) -> str:
     names = dict.fromkeys(name for other in firsts for name in other.traits)
     varied = [name for name in names if len({other.traits.get(name) for other in firsts}) > 1]
     parts = [f"{name} {run.traits[name]}" for name in varied if name in run.traits]
-    if len(set(map(_source_name, firsts))) > 1:
-        parts.append(f"source {_source_name(run)}")
+    if len({other.source.name for other in firsts}) > 1:
+        parts.append(f"source {run.source.name}")
         ours, theirs = _definitions(run.source), _definitions(firsts[0].source)
         edited = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         if ours and theirs and edited:
@@ -172,7 +164,7 @@ def _say_table(groups: list[_Group]) -> None:
     say("   seeds  val_loss   spread        weights   tokens/s  runs: what differs")
     for group in groups:
         mean = f"{statistics.fmean(group.losses):.4f}" if group.losses else "none yet"
-        spread = "-" if group.spread is None else f"{group.spread:.4f}"
+        spread = f"{statistics.stdev(group.losses):.4f}" if len(group.losses) > 1 else "-"
         speed = statistics.median(run.speed for run in group.runs)
         numbers = f"{len(group.runs):>7}{mean:>10}{spread:>9}{group.first.weights:>15,}"
         numbers += f"{speed:>11,.0f}"
@@ -189,7 +181,7 @@ def _obstacle(one: _Summary, other: _Summary) -> str:
     if flawed := [run for run in (one, other) if run.flaw]:
         return f"{flawed[0].folder} {flawed[0].flaw}"
     if one.tokenizer != other.tokenizer:
-        return "their tokenizers differ; `eval` gives bits per byte, which can be"
+        return "their tokenizers differ; compare the bits per byte that `eval` gives"
     if one.val_text != other.val_text:
         return "their validation texts differ; `eval` can score both on one text"
     if one.val_tokens and other.val_tokens and one.val_tokens != other.val_tokens:
@@ -204,7 +196,7 @@ def _verdict(group: _Group, earlier: list[_Group]) -> str:
         return f"{group.mark} cannot be compared with {base.mark}: {obstacle}"
     gap = statistics.fmean(group.losses) - statistics.fmean(base.losses)
     claim = f"{group.mark} is {abs(gap):.4f} {'lower' if gap < 0 else 'higher'} than {base.mark}"
-    spreads = [g.spread for g in (group, base) if g.spread is not None]
+    spreads = [statistics.stdev(g.losses) for g in (group, base) if len(g.losses) > 1]
     if not spreads:
         return f"{claim}, but one seed each cannot tell that from chance: run more, with --seed"
     if abs(gap) <= 2 * statistics.fmean(spreads):

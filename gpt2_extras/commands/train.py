@@ -9,6 +9,7 @@ import tpu_utils
 from tpu_utils import UserError, require
 
 from .. import Lesson
+from ..model.hub import WEIGHTS
 from ..run import loop, report, start
 from ..run.first_command import command_line
 from ..run.settings import Flags, make_plan
@@ -55,7 +56,9 @@ def _prepare(lesson: Lesson, texts: list[str], flags: Flags, holder: int) -> sta
 
 
 def main(lesson: Lesson, texts: list[str], flags: Flags) -> None:
-    holder = start.find_holder(out := Path(flags["out"]))
+    out = Path(flags["out"])
+    has_save = hosts.from_all_hosts((out / WEIGHTS).exists())
+    holder = has_save.index(True) if any(has_save) else 0  # the host that is to write the folder
     with ExitStack() as stack:
         with hosts.together():
             if hosts.host_index() == holder:  # before the folder is read, or it might change

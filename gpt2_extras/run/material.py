@@ -163,13 +163,6 @@ class Task:
 Material = Text | Task
 
 
-def read_material(lesson: Lesson, plan: Plan) -> Material:
-    if not plan.options.template:
-        return Text(plan)
-    lesson.require_rows("--template")
-    return Task(plan)
-
-
 def batch_after(step: int, lesson: Lesson, plan: Plan, source: Any) -> Batch:
     """The batch that `train` will take from `source`, which is what `to_train_on` gave."""
     config, recipe = plan.config, plan.recipe

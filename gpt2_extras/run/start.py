@@ -18,7 +18,6 @@ from tpu_utils import require
 
 from .. import Lesson, TrainState
 from ..model import config_file, format_1, likeness, model_folder
-from ..model.hub import WEIGHTS
 from ..model.shortcuts import check_shortcuts
 from ..model.vocabulary import read_tokenizer
 from ..system import chips, hosts
@@ -28,7 +27,7 @@ from ..system.files import require_same
 from ..text.tokenizer import Tokenizer
 from . import report
 from .fitting import fit, require_host_memory
-from .material import Material, read_material
+from .material import Material, Task, Text
 from .saved import VERSION, Saved, read_saved, read_state
 from .settings import FOR_THIS_MACHINE, Options, Plan
 from .writer import Writer
@@ -56,12 +55,6 @@ class Start:
         return state
 
 
-def find_holder(out: Path) -> int:
-    """The host that is to write the folder `out`: one that has a save there, or else host 0."""
-    has_save = hosts.from_all_hosts((out / WEIGHTS).exists())
-    return has_save.index(True) if any(has_save) else 0
-
-
 def find_save(lesson: Lesson, out: Path, holder: int) -> tuple[Saved, Tokenizer] | None:
     """On every host, the holder's save and its tokenizer. Call it with the folder locked."""
     with hosts.together():
@@ -82,12 +75,6 @@ def require_agreement(facts: dict[str, Any]) -> None:
     all_facts = hosts.from_all_hosts(facts)
     for host, other in enumerate(all_facts):
         require_same(f"host {host} disagrees with host 0", all_facts[0], other)
-
-
-def _make_mesh(plan: Plan) -> Mesh:
-    if chips.flops_per_token(plan.config) < 1e8:  # each device holds a state: small models only
-        chips.use_cpu_cores(math.ceil(plan.recipe.batch_size / plan.recipe.accumulate))
-    return tpu_utils.make_mesh()
 
 
 def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
@@ -164,10 +151,14 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     options, state, tokenizer = wish.options, None, wish.tokenizer
     with hosts.together():
         require_host_memory(wish.config)
-        mesh = _make_mesh(wish)
+        if chips.flops_per_token(wish.config) < 1e8:  # each device holds a state: small models only
+            chips.use_cpu_cores(math.ceil(wish.recipe.batch_size / wish.recipe.accumulate))
+        mesh = tpu_utils.make_mesh()
         if options.init and not saved:  # this may fail, so it comes before a long text
             state = _state_of_init(lesson, wish)
-        material = read_material(lesson, wish)
+        if options.template:
+            lesson.require_rows("--template")
+        material = Task(wish) if options.template else Text(wish)
         plan = fit(wish, mesh, tpu_utils.fast_dtype(), material.tokens_a_pass, material.width)
         if plan.fitting.each_once and not lesson.takes_rows:
             warn(f"{lesson.file.name} is too old to read each window once: it uses batch_starts")

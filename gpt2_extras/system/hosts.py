@@ -8,10 +8,11 @@ import os
 import re
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -48,11 +49,10 @@ def _may_be_tpu_pod() -> bool:
     return "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
-def _cluster_size() -> int:
-    """jax.process_count() would start the TPU, after which a cluster cannot be left."""
-    from jax._src.distributed import global_state  # private, so only a TPU VM comes here
+def _cluster() -> Any:
+    from jax._src.distributed import global_state  # private, so only a TPU VM or a pod comes here
 
-    return global_state.num_processes
+    return global_state
 
 
 def _join_pod(on_tpu: bool) -> None:
@@ -75,7 +75,8 @@ def _join_pod(on_tpu: bool) -> None:
     else:
         with suppress(ValueError, IndexError):  # JAX found no list of hosts: we may be alone
             jax.distributed.initialize(**options)
-    if jax.distributed.is_initialized() and (int(n) if address else _cluster_size()) == 1:
+    # jax.process_count() would start the TPU, after which a cluster cannot be left.
+    if jax.distributed.is_initialized() and (int(n) if address else _cluster().num_processes) == 1:
         # A cluster of one would keep SIGTERM, and a port on which the next command would abort us.
         jax.distributed.shutdown()
         with suppress(ValueError, TypeError):  # off the main thread, or the handler is not Python's
@@ -197,24 +198,37 @@ _BROKEN_LINK = r"Gloo .*failed|NCCL .*failed|[Cc]oordination service"
 
 @contextmanager
 def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
-    """A failure or a broken connection ends this host. A silent host is left to JAX's timeout."""
+    """A failure or a broken connection ends every host. A silent one is left to JAX's timeout."""
+    if not jax.distributed.is_initialized() or host_count() == 1:
+        yield
+        return
+    notices, ended = _cluster().client, threading.Event()
+    wait = 1 if _cluster().process_id else 4  # the coordinator goes last, or JAX aborts the others
+
+    def leave() -> None:
+        with suppress(OSError):
+            print(f"error: a host was lost: {remedy()}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def watch() -> None:  # a step can wait for a host that has gone, and never raise
+        while not ended.wait(0.5):
+            if notices.key_value_dir_get("failed") and not ended.wait(wait):  # we may fail too
+                leave()
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
         from_all_hosts(None)  # a host that finished early would seem lost
-    except (BrokenPipeError, KeyboardInterrupt) as error:
-        if jax.distributed.is_initialized() and host_count() > 1:
-            # Only this host stops, and an ordinary exit would wait five minutes for the others.
-            os._exit(141 if isinstance(error, BrokenPipeError) else 130)
-        raise
+    except (BrokenPipeError, KeyboardInterrupt) as error:  # a plain exit would wait five minutes
+        os._exit(141 if isinstance(error, BrokenPipeError) else 130)
     except Exception as error:
-        if not jax.distributed.is_initialized() or host_count() == 1:
-            raise
-        # Hosts that fail together leave together. One that fails alone would wait, as above.
-        atexit.register(faulthandler.dump_traceback_later, 3, file=open(os.devnull, "w"), exit=True)
         if re.search(_BROKEN_LINK, str(error)):
-            with suppress(OSError):
-                print(f"error: a host was lost: {remedy()}", file=sys.stderr, flush=True)
-            os._exit(1)
+            leave()
+        atexit.register(notices.key_value_set, f"failed/{host_index()}", "yes")
+        give_up = partial(faulthandler.dump_traceback_later, file=open(os.devnull, "w"), exit=True)
+        atexit.register(give_up, wait)  # on the others, unless they are leaving too
         if not isinstance(error, UserError):
             print(f"error: this host has failed; once that is mended, {remedy()}", file=sys.stderr)
         raise
+    finally:
+        ended.set()
