@@ -104,6 +104,10 @@ PAIRS = [{"q": "1", "a": "2"}, {"q": "3", "a": "4"}]
         ("x.csv", "\ufeff1;2;3\n\n4;5;6\n", "0 2", [["1", "3"], ["4", "6"]], False),
         ("x.csv", "def f():,    return 1\n", "1", [["    return 1"]], False),
         ("x.csv", ",0,1\n0,a,b\n", "0 1", [["a", "b"]], True),  # as pandas writes it
+        ("x.csv", "name;2020\nAda;7\n", "2020", [["7"]], True),
+        ("x.tsv", "1\tHi\n0\tBye\n", "1", [["Hi"], ["Bye"]], False),
+        ("x.tsv", "ham\tCount 0,1,2\nham\tBye", "1", [["Count 0,1,2"], ["Bye"]], False),
+        ("x.csv", "sep=;\n\nHi, you;ham\n", "0 1", [["Hi, you", "ham"]], False),
         ("x.csv", 'q,a,"Notes, if any"\ndef f():,    return 1,', "a", [["    return 1"]], False),
         ("x.csv", "text\nLieber Hans,\nHallo, Welt", "text", GERMAN, False),
         ("x.csv", 'text\n"Hallo, Welt"\n"a ""b"""', "text", [["Hallo, Welt"], ['a "b"']], False),
@@ -128,3 +132,8 @@ def test_an_ordinary_file_is_read_and_a_doubt_is_said(
 def test_a_table_may_lack_the_answers_column(content):
     write("x.tsv", content)
     assert records("x.tsv", "1", spare="0") == [["Hi, you"], ["Win"]]
+
+
+def test_a_line_of_a_text_is_the_one_field_of_a_prompt():
+    write("x.txt", "Why?\nHow?\n")
+    assert records("x.txt", "question", spare="answer") == [["Why?"], ["How?"]]

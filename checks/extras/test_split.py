@@ -114,6 +114,14 @@ def test_one_rule_sorts_files_of_every_kind(given, train, val, left_out):
     assert scored == (val or left_out[:1] or train)
 
 
+def test_folders_that_are_named_one_by_one_form_a_set():
+    for name in "train", "val", "test":
+        write(f"data/{name}/a.txt", name)
+    sources = split.choose_sources(["data/train", "data/val/", "data/test"], [], 4)
+    found = sources.train, sources.val, sources.left_out
+    assert [[s.path.read_text() for s in part] for part in found] == [["train"], ["val"], ["test"]]
+
+
 def test_a_name_that_only_contains_the_letters_is_no_val_file():
     write("f/train.bin", IDS[:3000])
     write("f/medieval.bin", IDS[3000:])

@@ -131,6 +131,8 @@ def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> 
     (config, _, tokenizer), template = model, Template(how.template)
     *names, last = template.names
     require(names, "the template has no field before its answer: give another with --template")
+    if not how.template.endswith("}"):
+        warn(f"the template's last field, {{{last}}}, is the answer: prompts end before it")
     i = -1
     for i, (line, values) in enumerate(read_records(Path(how.prompts), encoding, names, last)):
         prompt = template.fill([*values, ""])[0]

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, dropwhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,9 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
     yield "".join(begun)
 
 
-def _is_preamble(line: tuple[int, str]) -> bool:
-    """Is it an empty row, or the line in which Excel names the separator?"""
-    return bool(re.fullmatch(r'[\s,;|"]*|sep=.\s*', line[1]))
+def _first_row(lines: _Numbered) -> tuple[int, str]:
+    """The next line that is not an empty row. With none left, its number is 0."""
+    return next((line for line in lines if not re.fullmatch(r'[\s,;|"]*', line[1])), (0, ""))
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -92,15 +92,15 @@ def _cells(text: str, separator: str, **how: Any) -> list[str]:
     return next(csv.reader([text], delimiter=separator, **how))
 
 
-def _separator(first: str, path: Path, names: Sequence[str]) -> str:
-    """That under which the first row has `names`, or else that which suits the file's name."""
-    is_csv = path.suffix.lower() == ".csv"
+def _separator(first: str, path: Path, names: Sequence[str], hint: str) -> str:
+    """That under which the first row has `names`, or the `hint`, or what suits the file's name."""
+    is_csv, words = path.suffix.lower() == ".csv", {n for n in names if not n.isdecimal()}
 
-    def merit(separator: str) -> tuple[int, bool, int]:
+    def merit(separator: str) -> tuple[int, ...]:
         header = [cell.strip() for cell in _cells(first, separator, skipinitialspace=True)]
         is_usual = len(header) > 1 and separator in ("," if is_csv and "\t" not in first else "\t")
-        is_likely = is_csv or not all(map(str.isdecimal, names))
-        return len(set(names) & set(header)), is_usual, len(header) * is_likely
+        found = len(words & set(header))
+        return found, separator == hint, is_usual, len(header) * bool(is_csv or words)
 
     return max(f"{_ONE_COLUMN},;\t|", key=merit)
 
@@ -130,7 +130,9 @@ def _is_quoted(texts: list[str], separator: str, line: int, path: Path) -> bool:
 def _table_rows(first: tuple[int, str], lines: _Numbered, path: Path, names: Any) -> _Numbered:
     """The rows that are not empty."""
     csv.field_size_limit(2**31 - 1)
-    line, separator = first[0], _separator(first[1], path, names)
+    hint = "".join(re.findall(r"^sep=(.)\s*$", first[1]))  # a line that Excel understands
+    first = _first_row(lines) if hint else first
+    line, separator = first[0], _separator(first[1], path, names, hint)
     texts: Any = (text for _, text in chain([first], lines))
     is_plain = False
     if separator in ("\t", _ONE_COLUMN):
@@ -153,7 +155,8 @@ def _table_records(rows: _Numbered, path: Path, names: Sequence[str], spare: str
     line, cells = next(rows, (1, []))
     header, where = [name.strip() for name in cells], f"{path} line {line}"
     if all(map(str.isdecimal, names)):
-        if set(names) <= set(header):
+        is_label = len(names) == 1 and int(names[0]) <= len(cells)  # as in the row 1,Hello
+        if set(names) <= set(header) and ("".join(header).isdecimal() or not is_label):
             warn(f"{where} holds the template's numbers, and so is taken as a header")
         else:
             header, rows = list(map(str, range(len(cells) + 1))), chain([(line, cells)], rows)
@@ -201,12 +204,13 @@ def _field(record: Any, name: str, path: Path, line: int) -> str:
 
 
 def read_records(path: Path, encoding: str, names: Sequence[str], spare: str = "") -> _Numbered:
-    """The fields `names` of each record, as text. A table may lack the column numbered `spare`."""
+    """The fields `names` of each record, as text. Prompts may lack their answer, `spare`."""
     lines: _Numbered = enumerate(_lines(read_text(path, encoding)), 1)
     records: _Numbered
     if path.suffix.lower() not in TABLES and not all(map(str.isdecimal, names)):
-        records = ((n, {"line": text.removesuffix("\n")}) for n, text in lines if text.strip())
-    elif not (first := next(dropwhile(_is_preamble, lines), None)):
+        name = names[0] if spare else "line"
+        records = ((n, {name: text.removesuffix("\n")}) for n, text in lines if text.strip())
+    elif not (first := _first_row(lines))[0]:
         return
     elif path.suffix.lower() in _JSON:
         records = _json_file(first, lines, path, names)

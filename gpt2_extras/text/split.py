@@ -46,13 +46,15 @@ def listed(sources: Sequence[Source]) -> str:
 
 
 def _roles(sources: list[Source], began: int) -> dict[Source, str]:
-    """The role that a word in its name gives a file: the last, below the folder that was named.
+    """The role that a word in its name gives a file: the last. A lone folder's name gives none.
 
     A run that `began` before format 4 knew only token files' own names, and neither dev nor test.
     """
     roles: dict[Source, str] = {}
+    several = len({source.folder for source in sources} - {None}) > 1
     for source in sources:
-        name = str(source.path.relative_to(source.folder or source.path.parent)).lower()
+        top = source.folder.parent if source.folder and several else source.folder
+        name = str(source.path.relative_to(top or source.path.parent)).lower()
         if began < 4:
             name = re.sub("dev|test", "x", source.path.stem.lower()) * is_token_file(source.path)
         for word in re.findall("[a-z]+", name):

@@ -116,7 +116,7 @@ def test_a_file_of_prompts_is_answered_by_the_runs_template(capsys):
     assert capsys.readouterr().err.count(f'trained with the template "{template}"') == 2
 
 
-def test_prompts_for_any_model_are_lines_or_need_a_template(model):
+def test_prompts_for_any_model_are_lines_or_need_a_template(model, capsys):
     write("x.txt", "a\nb\n")
     found = run("sample m --prompts x.txt --samples 2 --tokens 3 --seed 5").splitlines()
     for seed, (line, prompt) in enumerate(zip(found, "aabb", strict=True), 5):
@@ -125,6 +125,8 @@ def test_prompts_for_any_model_are_lines_or_need_a_template(model):
     write("x.jsonl", '{"q": "a"}')
     assert "--template" in refusal("sample m --prompts x.jsonl")
     assert '"prompt": "a="' in run("sample m --prompts x.jsonl --template {q}={a} --tokens 3")
+    run("sample m --prompts x.jsonl --template {q}:{question}= --tokens 1")
+    assert capsys.readouterr().err.count("is the answer: prompts end before it") == 1
     assert "no file" in refusal("sample m --prompts gone")
 
 
