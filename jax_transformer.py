@@ -167,7 +167,7 @@ def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array
     distance_ts = cx.start + np.arange(T)[:, None] - np.arange(S)  # how far back s lies from t
     visible_ts = distance_ts >= 0  # the causal mask: no looking ahead
     scores_bhts = jnp.where(visible_ts, cx.mark("scores", scores_bhts), -jnp.inf)
-    # The softmax. Less the largest, exp cannot overflow. That cancels out, so it needs no gradient.
+    # The softmax. Subtracting the largest keeps exp finite. It cancels out, so needs no gradient.
     top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
     odds_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
     probabilities_bhts = cx.mark("probabilities", odds_bhts / odds_bhts.sum(-1, keepdims=True))
@@ -271,7 +271,7 @@ def gradient(cx: Context, X_bt: Array, Y_bt: Array, *more: Any, loss_fn: Any = N
 
     def loss_of(variables: Variables) -> tuple[Array, Any]:
         value = (loss_fn or loss)(replace(cx, variables=variables), X_bt, Y_bt, *more)
-        return value["loss"] if isinstance(value, dict) else value, value
+        return (value["loss"] if isinstance(value, dict) else value), value
 
     grads, value = jax.grad(loss_of, has_aux=True)(cx.variables)  # the second result is passed on
     return value, grads
@@ -445,7 +445,7 @@ def blocked_attention(
 
 
 def _summed_gradient(cx: VariableContext, batch: Batch, parts: int, loss_fn: Any) -> Any:
-    """How many targets there are, and `gradient` times that. One part at a time takes memory."""
+    """The count of targets, and `gradient` times that. To save memory, do a part at a time."""
 
     # scan is `for part in zip(*pieces): total, _ = add(total, part)`, with `add` compiled once.
     def add(total: Variables, part: Any) -> Any:

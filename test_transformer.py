@@ -276,7 +276,7 @@ def test_dropout_comes_where_gpt2_has_it(monkeypatch):
 
 def test_dropout_leaves_the_mean_of_blocked_attention_as_it_was():
     QKV = np.random.default_rng(0).random((3, 1, 1, 300, 4), np.float32).repeat(64, axis=1)
-    cx = VariableContext(replace(TINY, n_head=1, dropout=0.2))
+    cx = VariableContext(replace(TINY, dropout=0.2))
     training = replace(cx, key_b=jax.random.split(jax.random.key(0), 64))
     thinned = jax.jit(partial(jt.blocked_attention, training))(*QKV)
     whole = jax.jit(partial(jt.attention, cx))(*QKV)

@@ -109,6 +109,7 @@ def test_the_two_files_of_version_1_1_run_beside_these_extras():
 def test_the_two_files_of_version_1_2_run_beside_these_extras():
     shutil.copytree(ROOT / "checks/fixtures/lesson_1.2", ".", dirs_exist_ok=True)
     old, task = with_extras("jax_transformer.py"), "--template {line}"
+    Path("text.txt").write_text("\n".join(PLAYS[5000:7000].split()))
     assert "warning" not in finish(start(old, TINY, task, "--steps 2 --debug --out run"))[1]
     for command in "sample run --prompt To --tokens 5", f"eval run text.txt {task}":
         assert finish(start(old, command)) == finish(start(PRODUCT, command))

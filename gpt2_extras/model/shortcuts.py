@@ -18,7 +18,7 @@ from ..system.console import alert
 from ..system.debugger import swapped, unwatched
 from .likeness import MISFITS, made_up
 
-_AS_RELEASED = 0xBFD01138  # the checksum of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0x3F68E84C  # the checksum of jax_transformer.py, which the tests show to pass
 
 
 def _blocks(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
