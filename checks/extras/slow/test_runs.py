@@ -322,6 +322,14 @@ def test_a_folder_of_each_format_resumes(version):
     assert [entry["step"] for entry in log_of()] == [1, 2, 3] and "leaks" not in output
 
 
+def test_sample_says_which_run_it_took(capsys):
+    for age, name in enumerate(["new", "old"]):
+        shutil.copytree(FIXTURES / "run_format_4", f"runs/{name}")
+        os.utime(f"runs/{name}/model.safetensors", (9 - age, 9 - age))
+    assert run("sample --prompt To --tokens 1").startswith("To")
+    assert str(Path("runs/new")) in capsys.readouterr().err
+
+
 def test_format_1_goes_on_with_its_own_split_batches_and_dropout_masks(model):
     """The expected losses are those of the release that wrote the folder, going on from it."""
     shutil.copytree(FIXTURES / "run_format_1_joined", "run")
