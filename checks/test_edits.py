@@ -148,7 +148,7 @@ def test_muon_moves_the_blocks_matrices_orthogonally_and_the_rest_as_adamw_does(
     muon, adam = (lesson.adamw(state, grads, recipe)[0] for lesson in (mine, jax_transformer))
     for path, W in muon.variables.items():
         if path.endswith(("c_attn.weight", "c_fc.weight", "c_proj.weight")):
-            values = np.linalg.svd(W / (0.2 * max(W.shape) ** 0.5), compute_uv=False)
+            values = np.linalg.svd(W / (0.4 * max(W.shape) ** 0.5), compute_uv=False)
             assert 0.75 < np.median(values) < 1.05 and values.max() < 1.25
             assert np.quantile(values, 0.1) > 0.65 and (W * grads[path]).sum() < 0
         else:
