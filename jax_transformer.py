@@ -2,7 +2,7 @@
 
     python jax_transformer.py my.txt     train on a text, and sample; --help lists the rest
 
-Part one, what GPT-2 is, needs only jax and numpy: cut it off, and call `simplest_run`.
+Part one, what GPT-2 is, needs only jax and numpy: cut it off, and call `simplest_train`.
 Part two, making it run, needs tpu_utils.py. gpt2_extras adds flags, saves and OpenAI's weights.
 
 An array's name ends in its axes (a style, like the variable context, from joschu's jax-exp):
@@ -245,6 +245,8 @@ def transformer(cx: Context, X_bt: Array) -> Array:
 
 Batch = tuple[Any, ...]  # X_bt, Y_bt, and any more arrays that a loss of your own takes
 Metrics = dict[str, Array]  # numbers for the log
+Loss = Array | Metrics  # one number, or a dict with that number under "loss"
+LossFn = Callable[..., Loss]  # a function like `loss`
 
 
 def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
@@ -266,14 +268,25 @@ def loss(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
     return surprise_bt.mean(where=Y_bt >= 0)
 
 
-def gradient(cx: Context, X_bt: Array, Y_bt: Array, *more: Any, loss_fn: Any = None) -> Any:
+def _as_metrics(value: Loss) -> Metrics:
+    return value if isinstance(value, dict) else {"loss": value}
+
+
+def gradient(
+    cx: Context, X_bt: Array, Y_bt: Array, *more: Any, loss_fn: LossFn | None = None
+) -> tuple[Loss, Variables]:
     """The loss, and how it changes with each weight: a dict of the same shapes as the variables."""
+    loss_fn = loss_fn or loss
 
-    def loss_of(variables: Variables) -> tuple[Array, Any]:
-        value = (loss_fn or loss)(replace(cx, variables=variables), X_bt, Y_bt, *more)
-        return (value["loss"] if isinstance(value, dict) else value), value
+    # jax.grad differentiates by a function's first argument, so that has to be the variables.
+    def loss_of(variables: Variables) -> tuple[Array, Loss]:
+        value = loss_fn(replace(cx, variables=variables), X_bt, Y_bt, *more)
+        none_is_new = len(variables) == len(cx.variables)  # a new one would get no gradient
+        require(none_is_new, "the variables must be made first: call loss(cx, X_bt, Y_bt) once")
+        return _as_metrics(value)["loss"], value
 
-    grads, value = jax.grad(loss_of, has_aux=True)(cx.variables)  # the second result is passed on
+    # It runs `loss_of`, and then the chain rule from the last operation back to the first.
+    grads, value = jax.grad(loss_of, has_aux=True)(cx.variables)  # aux: pass the second result on
     return value, grads
 
 
@@ -343,36 +356,92 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
     return TrainState(step, variables, mean, square), {"grad_norm": grad_norm, "lr": lr}
 
 
-def simplest_run(text: bytes, config: Config, recipe: Recipe) -> bytes:
-    """Learn a text, with a token for each byte, and then write 200 bytes more."""
-    require(len(text) > config.n_ctx, f"training needs more than {config.n_ctx} bytes")
+def _require_bytes(text: bytes, config: Config) -> None:
+    is_bytes = isinstance(text, bytes | bytearray)
+    require(is_bytes, 'a token is a byte here, so encode the text, as in "To be".encode()')
     require(config.n_vocab >= 256, "n_vocab must be at least 256, for the bytes")
-    rng = np.random.default_rng([recipe.seed, _DATA])
 
-    def random_windows() -> Batch:
-        starts_b = rng.integers(len(text) - config.n_ctx, size=recipe.batch_size)
-        rows_bt = jnp.array([list(text[start : start + config.n_ctx + 1]) for start in starts_b])
-        return rows_bt[:, :-1], rows_bt[:, 1:]  # a token's target is the token after it
 
+def simplest_rows(text: bytes, config: Config, recipe: Recipe, rng: np.random.Generator) -> Batch:
+    """Inputs from random places in the text, and their targets."""
+    _require_bytes(text, config)
+    require(len(text) > config.n_ctx, f"training needs more than {config.n_ctx} bytes")
+    starts_b = rng.integers(len(text) - config.n_ctx, size=recipe.batch_size)
+    rows_bt = jnp.array([list(text[start : start + config.n_ctx + 1]) for start in starts_b])
+    return rows_bt[:, :-1], rows_bt[:, 1:]  # a token's target is the token after it
+
+
+# Your first jit: take the # off the line with the @, and training is three to four times faster.
+# jit runs the function once on tracers, arrays with a shape but no numbers, and compiles what it
+# saw. Static arguments stay ordinary Python values. We leave it off, so that pdb sees numbers.
+# @partial(jax.jit, static_argnames=("config", "recipe"))
+def simplest_update(
+    state: TrainState, batch: Batch, key_b: Array, config: Config, recipe: Recipe
+) -> tuple[TrainState, Loss]:
+    """One step downhill: the new state, and the loss of the old one."""
+    cx = Context(config, state.variables, key_b=key_b)
+    value, grads = gradient(cx, *batch)
+    state, _ = adamw(state, grads, recipe)
+    return state, value
+
+
+def simplest_train(
+    text: bytes, config: Config, recipe: Recipe, rng: np.random.Generator | None = None
+) -> tuple[Variables, list[float]]:
+    """Learn a text, with a token for each byte. Return the variables, and each step's loss."""
+    rng = rng or np.random.default_rng([recipe.seed, _DATA])
     cx = Context(config, seed=recipe.seed)
-    loss(cx, *random_windows())  # the first call makes the variables
+    X_bt, Y_bt = simplest_rows(text, config, recipe, rng)
+    loss(cx, X_bt, Y_bt)  # the first call makes the variables
     state = init_state(cx.variables)
+    losses = []
     for step in range(recipe.steps):
-        key_b = jax.random.split(jax.random.key(rng.integers(2**31)), recipe.batch_size)
-        value, grads = gradient(Context(config, state.variables, key_b=key_b), *random_windows())
-        state, _ = adamw(state, grads, recipe)
+        key = jax.random.key(rng.integers(2**31))
+        key_b = jax.random.split(key, recipe.batch_size)  # a random key for each row's dropout
+        batch = simplest_rows(text, config, recipe, rng)
+        state, value = simplest_update(state, batch, key_b, config, recipe)
+        losses.append(float(_as_metrics(value)["loss"]))
         if step % 50 == 0:
             print(f"step {step:>3}  loss", value)
-    for _ in range(200):
-        X_bt = jnp.array([list(text[-config.n_ctx :])])
-        logits_v = transformer(Context(config, state.variables), X_bt)[0, -1, :256]
-        # After Gumbel noise, the largest logit is a draw by the softmax's odds. 0.8 is temperature.
-        text = text + bytes([np.argmax(logits_v / 0.8 + rng.gumbel(size=256))])
-    return text[-200:]
+    return state.variables, losses
+
+
+def simplest_sample(
+    config: Config,
+    variables: Variables,
+    prompt: bytes,
+    tokens: int = 200,
+    temperature: float = 0.8,  # 0 takes the likeliest byte; 1 is the model's own odds
+    rng: np.random.Generator | None = None,  # for another sample, pass another
+) -> bytes:
+    """The bytes that follow `prompt`. Each is drawn by the model's odds, and then fed back in."""
+    _require_bytes(prompt, config)
+    require(prompt, r'the prompt needs at least one byte, such as b"\n"')
+    require(temperature >= 0, "temperature must be at least 0")
+    rng = rng or np.random.default_rng([0, _SAMPLE])
+    cx = Context(config, variables)
+    text = prompt
+    for _ in range(tokens):
+        window = list(text[-config.n_ctx :])
+        # JAX compiles each operation anew for each shape, so we always feed the same one.
+        padding = [0] * (config.n_ctx - len(window))  # it lies ahead, so the causal mask hides it
+        logits_btv = np.asarray(transformer(cx, jnp.array([window + padding])))
+        logits_v = logits_btv[0, len(window) - 1, :256]  # of the byte after the last real one
+        # With Gumbel noise added, the largest logit is a draw from softmax(logits / temperature).
+        noise_v = temperature * rng.gumbel(size=256)
+        text = text + bytes([np.argmax(logits_v + noise_v)])
+    return text[len(prompt) :]
+
+
+def simplest_run(text: bytes, config: Config, recipe: Recipe) -> bytes:
+    """Learn a text, and then write 200 bytes more."""
+    rng = np.random.default_rng([recipe.seed, _DATA])
+    variables, _ = simplest_train(text, config, recipe, rng)
+    return simplest_sample(config, variables, text, rng=rng)
 
 
 # ==== PART TWO: MAKING IT RUN ====================================================================
-# `simplest_run` is slow in four ways, and the next four sections remove one each. It computes
+# Part one is slow in four ways, and the next four sections remove one each. It computes attention
 # scores that it then masks (4). It starts each operation from Python, on one device (5). That
 # device waits for every batch (6). And it feeds the whole window again for each new token (7).
 
@@ -714,7 +783,7 @@ def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
 def _choose(
     logits_v: np.ndarray, rng: np.random.Generator, temperature: float, top_k: int, top_p: float
 ) -> int:
-    """Draw a token as `simplest_run` does, but only from the `candidates`."""
+    """Draw a token as `simplest_sample` does, but only from the `candidates`."""
     if temperature == 0:
         return int(logits_v.argmax())
     logits_v = logits_v / temperature

@@ -532,6 +532,61 @@ def test_simplest_run_trains_with_dropout_and_samples_without(monkeypatch):
     assert bytes(tokens[-1][1][0].tolist()) == sample[-17:-1]
 
 
+def test_a_gradient_needs_its_variables_made_first():
+    W = random_variables(ONE_LAYER)
+    jax.eval_shape(lambda: jt.gradient(Context(ONE_LAYER, W, seed=0), *random_batch()))
+    del W["ln_f.weight"]
+    for some in {}, W:
+        with pytest.raises(UserError, match="must be made first"):
+            jax.eval_shape(partial(jt.gradient, Context(ONE_LAYER, some, seed=0)), *random_batch())
+
+
+def test_the_simplest_rows_begin_anywhere_in_the_text():
+    how = replace(TINY, n_ctx=2), Recipe(batch_size=50), np.random.default_rng(0)
+    X_bt, Y_bt = jt.simplest_rows(b"\0abc", *how)
+    pairs = {(bytes(x), bytes(y)) for x, y in zip(X_bt.tolist(), Y_bt.tolist(), strict=True)}
+    assert pairs == {(b"\0a", b"ab"), (b"ab", b"bc")}
+
+
+def test_with_its_jit_part_one_learns_a_text_and_hands_over_weights_and_losses():
+    source, one = Path(jt.__file__).read_text("utf-8").split("PART TWO")[0], {}
+    exec(source.replace("# @partial(jax.jit", "@partial(jax.jit"), one)
+    assert hasattr(one["simplest_update"], "lower")
+    config, text = one["Config"](**vars(ONE_LAYER)), b"abcd" * 9
+    recipe = one["Recipe"](steps=60, batch_size=4, lr=0.03, warmup=5)
+    W, losses = one["simplest_train"](text, config, recipe)
+    assert len(losses) == 60 and type(losses[0]) is float and losses[0] > 4 > 0.3 > losses[-1]
+    for prompt, more in (b"ab", b"cda"), (b"abc", b"dab"), (text, b"abc"):
+        assert one["simplest_sample"](config, W, prompt, tokens=3, temperature=0) == more
+
+
+def test_the_simplest_sample_feeds_one_shape_and_reads_the_last_real_position(monkeypatch):
+    fed = []
+
+    def transformer(cx, X_bt):  # byte n is followed by n + 1, but token 256 is likelier still
+        fed.append(X_bt.shape)
+        return np.eye(257)[np.asarray(X_bt) + 1] + 9 * np.eye(257)[256]
+
+    monkeypatch.setattr(jt, "transformer", transformer)
+    draw = partial(jt.simplest_sample, TINY, {})
+    assert draw(b"\0", tokens=30, temperature=0) == bytes(range(1, 31))
+    assert set(fed) == {(1, 16)} and draw(b"a", tokens=0) == b""
+    assert draw(b"a") == draw(b"a") != draw(b"a", rng=np.random.default_rng(1))
+
+
+def test_part_one_says_what_is_wrong_with_its_input():
+    for call, cause in [
+        (partial(jt.simplest_run, "a str" * 9, TINY, Recipe()), "encode"),
+        (partial(jt.simplest_train, TEXT[:16], TINY, Recipe()), "more than 16"),
+        (partial(jt.simplest_train, TEXT, replace(TINY, n_vocab=255), Recipe()), "at least 256"),
+        (partial(jt.simplest_sample, TINY, {}, "a str"), "encode"),
+        (partial(jt.simplest_sample, TINY, {}, b""), "at least one byte"),
+        (partial(jt.simplest_sample, TINY, {}, b"a", temperature=-1), "temperature"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            call()
+
+
 # ---- The training step ---------------------------------------------------------------------------
 
 raw_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4, 5))

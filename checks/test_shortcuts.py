@@ -1,7 +1,5 @@
 """An edit that a faster path cannot follow is warned of, and the remedy works."""
 
-import zlib
-
 import pytest
 from extras.support import SHAPE, edited, run
 from processes import PRODUCT
@@ -65,10 +63,28 @@ def test_each_command_warns_every_time_of_what_it_uses(capsys):
 def test_the_released_lesson_passes_and_is_spared_the_trial_and_so_is_a_file_that_has_passed(
     monkeypatch, capsys
 ):
-    checksum = zlib.crc32(PRODUCT.read_text().encode())
+    checksum = shortcuts._checksum(PRODUCT.read_bytes())
     assert shortcuts._AS_RELEASED == checksum, f"set _AS_RELEASED to 0x{checksum:08X}"
     monkeypatch.setenv("XDG_CACHE_HOME", "empty")
-    copy = edited(("import math\n", "import math  # mine\n"))
+    copy = edited(("import math\n", "import math\nmine = 1\n"))
     assert not warned(copy, capsys)
     monkeypatch.setattr(shortcuts, "_differs", lambda *args: True)
     assert not warned(copy, capsys) and not warned(jt, capsys)
+    shortcuts.check_shortcuts(Lesson(vars(copy)), copy.Config(n_ctx=301), "cache")
+    assert "cache" in capsys.readouterr().err  # the pass was for another config
+
+
+def test_only_a_change_to_the_code_is_an_edit():
+    source = PRODUCT.read_bytes()
+    for old, new, is_edit in [
+        (b"import math\n", b"import math  # mine\n", False),
+        (b"A smooth max", b"A soft max", False),
+        (b"gelu(X: Array)", b"gelu(\n    X: Array,\n)", False),
+        (b"\n", b"\r\n", False),
+        (b"0.044715", b"0.044716", True),
+        (b"distance_ts >= 0", b"distance_ts > 0", True),
+        (b"        return unembed(", b"    return unembed(", True),
+        (b"import math\n", b"import math(\n", True),
+    ]:
+        assert old in source
+        assert (shortcuts._checksum(source.replace(old, new)) != shortcuts._AS_RELEASED) == is_edit

@@ -1,5 +1,6 @@
 """Can the lesson's faster paths follow its edits? Try each on made-up numbers, with and without."""
 
+import ast
 import os
 import zlib
 from contextlib import suppress
@@ -18,7 +19,28 @@ from ..system.console import alert
 from ..system.debugger import swapped, unwatched
 from .likeness import MISFITS, made_up
 
-_AS_RELEASED = 0x3F68E84C  # the checksum of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0x4D402131  # the `_checksum` of jax_transformer.py, which the tests show to pass
+
+
+def _outline(node: Any) -> Any:
+    """A syntax tree without its docstrings. Empty fields go too: newer Pythons add some."""
+    if isinstance(node, list):
+        return [_outline(item) for item in node if not _is_remark(item)]
+    if not isinstance(node, ast.AST):
+        return node
+    fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
+    return type(node).__name__, [(name, _outline(value)) for name, value in fields]
+
+
+def _is_remark(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _checksum(source: bytes) -> int:
+    """Of the code alone, so that comments, docstrings and line breaks do not count as edits."""
+    with suppress(SyntaxError):  # the file may be in the middle of an edit
+        source = ascii(_outline(ast.parse(source))).encode()
+    return zlib.crc32(source)
 
 
 def _blocks(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
@@ -73,12 +95,15 @@ def _differs(lesson: Lesson, config: Any, trial: Any) -> bool:
 
 def check_shortcuts(lesson: Lesson, config: Any, *names: str) -> None:
     """Warn of each of these shortcuts that changes the lesson's numbers. A pass is remembered."""
-    source = lesson.source.replace(b"\r", b"")
-    for name in names if zlib.crc32(source) != _AS_RELEASED else ():
+    checksum = _checksum(lesson.source)
+    if checksum == _AS_RELEASED:
+        return
+    for name in names:
         trial, what, remedy = _SHORTCUTS[name]
-        key = zlib.crc32(source + f"{name} {config}".encode(), _AS_RELEASED)
+        key = zlib.crc32(f"{_AS_RELEASED} {checksum} {name} {config}".encode())
         passed = hosts.user_cache() / "jax_transformer" / f"passed-{key:08x}"
-        if (name == "blocks" and config.n_ctx <= 128) or (source and os.path.exists(passed)):
+        is_one_block = name == "blocks" and config.n_ctx <= 128
+        if is_one_block or (lesson.source and os.path.exists(passed)):
             continue
         with unwatched(), chips.hasty_compiler():
             differs = _differs(lesson, config, trial)
