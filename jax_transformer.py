@@ -30,8 +30,8 @@ from jax import Array
 # ---- 1. Variables -------------------------------------------------------------------------------
 
 assert sys.version_info >= (3, 10), "this Python is too old: install 3.10 or later"
-UserError: Any = ValueError  # for bad input, as opposed to a bug
-Variables = dict[str, Any]  # path -> array, as in {"h.0.mlp.c_fc.weight": ...}
+UserError: type[ValueError] = ValueError  # for bad input, as opposed to a bug
+Variables = dict[str, Any]  # path -> NumPy's or JAX's array, as in {"h.0.mlp.c_fc.weight": ...}
 
 
 def require(condition: object, message: str) -> None:
@@ -92,7 +92,8 @@ class Context:
         if path not in self.variables:
             if self.seed is None:
                 raise KeyError(f"there is no variable {path}, and this context is frozen")
-            rng = np.random.default_rng([self.seed, _INIT, zlib.crc32(path.encode())])
+            number = zlib.crc32(path.encode())  # any fixed way from a name to a number will do
+            rng = np.random.default_rng([self.seed, _INIT, number])
             self.variables[path] = mean + std * rng.standard_normal(shape, np.float32)
         W = self.variables[path]
         if W.shape != shape:
@@ -153,8 +154,9 @@ def dropout(cx: Context, X: Array) -> Array:
 
     def on_one_row(key: Array, row: Array) -> Array:
         # A mask for each scope. For a second dropout in one scope, pass it cx.scope("another").
-        key = jax.random.fold_in(key, np.uint32(zlib.crc32(cx.path.encode())))
-        return jnp.where(jax.random.bernoulli(key, keep, row.shape), row / keep, 0)
+        key = jax.random.fold_in(key, np.uint32(zlib.crc32(cx.path.encode())))  # makes a new key
+        is_kept = jax.random.bernoulli(key, keep, row.shape)
+        return jnp.where(is_kept, row / keep, 0)
 
     return jax.vmap(on_one_row)(cx.key_b, X)  # vmap: a loop over the first axis, done at once
 
@@ -171,6 +173,7 @@ def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array
     top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
     odds_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
     probabilities_bhts = cx.mark("probabilities", odds_bhts / odds_bhts.sum(-1, keepdims=True))
+    # The scope names the first query, so that queries that come in pieces get different masks.
     return dropout(cx.scope(f"from_{cx.start}"), probabilities_bhts) @ V_bhsk
 
 
@@ -207,7 +210,8 @@ def block(cx: Context, X_btd: Array) -> Array:
 
 def embed(cx: Context, X_bt: Array) -> Array:
     """The embedding: a vector for each token, plus one for where it stands."""
-    config, T = cx.config, X_bt.shape[1]
+    config = cx.config
+    T = X_bt.shape[1]
     require(T <= config.n_ctx, f"{T} tokens do not fit a context of {config.n_ctx}")
     token_vd = cx.get_variable("wte.weight", (config.n_vocab, config.n_embd), std=config.init_std)
     position_sd = cx.get_variable("wpe.weight", (config.n_ctx, config.n_embd), std=config.init_std)
@@ -338,13 +342,17 @@ def learning_rate(step: Array | int, recipe: Recipe) -> Array:
 def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainState, Metrics]:
     """Move each weight by about the learning rate, in the direction its gradients agree on.
     After `recipe.steps` updates the rate is zero, and the weights stop moving."""
-    step, beta1, beta2 = state.step + 1, recipe.beta1, recipe.beta2
+    step = state.step + 1
+    beta1, beta2 = recipe.beta1, recipe.beta2
     lr = learning_rate(step, recipe)
     grad_norm = jnp.sqrt(sum((G * G).sum() for G in grads.values()))
     shrink = jnp.minimum(1, recipe.clip / grad_norm)  # so that one bad batch does little harm
     # The running means start at zero. These are the shares of them that gradients have filled.
-    filled1, filled2 = 1 - beta1**step, 1 - beta2**step
-    variables, mean, square = {}, {}, {}  # JAX's arrays never change: we make new ones
+    filled1 = 1 - beta1**step
+    filled2 = 1 - beta2**step
+    variables = {}  # JAX's arrays never change: we make new ones
+    mean = {}
+    square = {}
     for path, W in state.variables.items():
         G = shrink * grads[path]
         mean[path] = beta1 * state.mean[path] + (1 - beta1) * G
@@ -357,8 +365,7 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
 
 
 def _require_bytes(text: bytes, config: Config) -> None:
-    is_bytes = isinstance(text, bytes | bytearray)
-    require(is_bytes, 'a token is a byte here, so encode the text, as in "To be".encode()')
+    require(not isinstance(text, str), 'a token is a byte, so encode the text: "To be".encode()')
     require(config.n_vocab >= 256, "n_vocab must be at least 256, for the bytes")
 
 
@@ -449,12 +456,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+
 import tpu_utils
-from tpu_utils import Mesh, UserError  # a ValueError, which commands show without a traceback
+from tpu_utils import Mesh
+
+# Part one stands alone, so it has a plain ValueError for bad input. From here on `require` raises
+# this kind of ValueError, which the command line shows in one line, with no traceback.
+UserError = tpu_utils.UserError
 
 # ---- 4. A faster context ------------------------------------------------------------------------
 
 Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
+Edits = dict[str, Callable[[Array], Array]]  # path -> what to do to the array that is marked there
 
 
 class Shortcuts(NamedTuple):
@@ -472,16 +486,19 @@ class VariableContext(Context):
     """The model stays as it is. Only through its context does part two change how it runs."""
 
     cache: Cache | None = field(default=None, repr=False)  # of earlier tokens: see section 7
-    start: Any = 0  # how many of those there are
+    start: Any = 0  # how many of those there are: an int, or under jit a tracer of one
     watch: Callable[[str, Array], Array] | None = None  # is shown each `mark`
     shortcuts: Shortcuts = Shortcuts()
     visited: list[str] | None = None  # the cache's paths that this call of the model has used
 
     def mark(self, name: str, X: Array) -> Array:
-        return X if self.watch is None else self.watch(self.path + name, X)
+        if self.watch is None:
+            return X
+        return self.watch(self.path + name, X)
 
     def attend(self, attention: Callable[..., Array], Q: Array, K: Array, V: Array) -> Array:
-        K, V = _remember(self, "keys", K), _remember(self, "values", V)
+        K = _remember(self, "keys", K)
+        V = _remember(self, "values", V)
         with jax.named_scope(self.path + "attention"):  # a label in profiles
             if self.shortcuts.blocked:
                 return blocked_attention(self, Q, K, V, attention)
@@ -495,14 +512,20 @@ class VariableContext(Context):
 
 
 def blocked_attention(
-    cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, plain: Any = None
+    cx: VariableContext,
+    Q_bhtk: Array,
+    K_bhsk: Array,
+    V_bhsk: Array,
+    plain: Callable[..., Array] | None = None,
 ) -> Array:
     """Give `plain`, or else `attention`, a block of queries at a time, and no key past its last."""
     size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
     blocks = []
     for first in range(0, Q_bhtk.shape[2], size):
         last = first + size
-        Q, K, V = Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]
+        Q = Q_bhtk[:, :, first:last]
+        K = K_bhsk[:, :, :last]
+        V = V_bhsk[:, :, :last]
         attend: Callable[..., Array] = partial(plain or attention, replace(cx, start=first))
         if cx.shortcuts.forgetful:
             attend = jax.checkpoint(attend)
@@ -513,39 +536,68 @@ def blocked_attention(
 # ---- 5. The training step -----------------------------------------------------------------------
 
 
-def _summed_gradient(cx: VariableContext, batch: Batch, parts: int, loss_fn: Any) -> Any:
-    """The count of targets, and `gradient` times that. To save memory, do a part at a time."""
+# A batch is cut among devices, and to save memory again into parts. These can differ in their count
+# of targets, so the mean of their means would be wrong. We add up sums, and divide once at the end.
+class _Sums(NamedTuple):
+    n: Array  # how many targets, or else the loss's own "count"
+    value: Loss
+    grads: Variables
 
-    # scan is `for part in zip(*pieces): total, _ = add(total, part)`, with `add` compiled once.
-    def add(total: Variables, part: Any) -> Any:
-        *rows, key_b = part
-        value, grads = gradient(replace(cx, key_b=key_b), *rows, loss_fn=loss_fn)
-        targets = (rows[1] >= 0).sum()  # parts can differ in this, and the mean of none is NaN
-        count = value.pop("count", targets) if isinstance(value, dict) else targets
-        value, grads = jax.tree.map(lambda M: jnp.where(count > 0, count * M, 0), (value, grads))
-        return jax.tree.map(jnp.add, total, grads), (count, value)  # scan stacks the second
 
-    pieces = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (*batch, cx.key_b))
-    grads, stacked = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, cx.variables), pieces)
-    return *jax.tree.map(lambda A: A.sum(0), stacked), grads
+def _sums_of_part(cx: VariableContext, batch: Batch, loss_fn: LossFn | None) -> _Sums:
+    """`gradient` gives means. Times their count, they are sums."""
+    value, grads = gradient(cx, *batch, loss_fn=loss_fn)
+    Y_bt = batch[1]
+    count = (Y_bt >= 0).sum()
+    if isinstance(value, dict):
+        count = value.pop("count", count)
+
+    def as_sum(mean: Array) -> Array:
+        return jnp.where(count > 0, count * mean, 0)  # the mean of no targets is NaN
+
+    return _Sums(count, jax.tree.map(as_sum, value), jax.tree.map(as_sum, grads))
+
+
+def _accumulated(cx: VariableContext, batch: Batch, parts: int, loss_fn: LossFn | None) -> _Sums:
+    """The sums of a batch, with only one part's activations in memory at a time."""
+
+    def add(total_grads: Variables, part: tuple[Batch, Array]) -> tuple[Variables, tuple]:
+        rows, key_b = part
+        sums = _sums_of_part(replace(cx, key_b=key_b), rows, loss_fn)
+        return jax.tree.map(jnp.add, total_grads, sums.grads), (sums.n, sums.value)
+
+    # scan is `for part in all_parts: total, small = add(total, part)`, with `add` compiled once.
+    # It returns the last total, and all the small results in a stack.
+    all_parts = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (batch, cx.key_b))
+    zeros = jax.tree.map(jnp.zeros_like, cx.variables)
+    grads, (counts, values) = jax.lax.scan(add, zeros, all_parts)
+    return _Sums(counts.sum(), jax.tree.map(lambda A: A.sum(0), values), grads)
 
 
 def loss_and_gradients(
-    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh, loss_fn: Any = None
-) -> tuple[Any, Variables]:
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None = None,
+) -> tuple[Loss, Variables]:
     """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
     shortcuts = Shortcuts(blocked=True, rounded=True, forgetful=on_cpu and is_long)
 
-    def on_one_device(variables: Variables, rows: Batch, key: Array) -> Any:
+    def on_one_device(variables: Variables, rows: Batch, key: Array) -> _Sums:
         key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
         cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
-        return _summed_gradient(cx, rows, recipe.accumulate, loss_fn)
+        return _accumulated(cx, rows, recipe.accumulate, loss_fn)
 
     key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
-    count, *sums = tpu_utils.data_parallel(on_one_device, mesh)(state.variables, batch, key)
-    return jax.tree.map(lambda A: A / jnp.where(count > 0, count, 1), tuple(sums))
+    on_all_devices = tpu_utils.data_parallel(on_one_device, mesh)
+    sums = on_all_devices(state.variables, batch, key)
+    # That averages over the devices, which cancels here. But the count may now lie between 0 and 1.
+    count = jnp.where(sums.n > 0, sums.n, 1)
+    return jax.tree.map(lambda total: total / count, (sums.value, sums.grads))
 
 
 def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
@@ -560,7 +612,12 @@ def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
 # so the weights are in memory only once.
 @partial(jax.jit, static_argnames=("config", "recipe", "mesh", "loss_fn"), donate_argnames="state")
 def train_step(
-    state: TrainState, batch: Batch, config: Config, recipe: Recipe, mesh: Mesh, loss_fn: Any = None
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None = None,
 ) -> tuple[TrainState, Metrics]:
     """One update, on one core or on a pod."""
     value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn)
@@ -568,39 +625,47 @@ def train_step(
         state, metrics = adamw(state, grads, recipe)
     # We say only where the result must lie. The compiler works out what devices tell each other.
     state = jax.lax.with_sharding_constraint(state, state_layout(state, recipe, mesh))
-    return state, (value if isinstance(value, dict) else {"loss": value}) | metrics
+    return state, _as_metrics(value) | metrics
 
 
 # ---- 6. The training loop -----------------------------------------------------------------------
-# `tokens` is a text as one long row of ids: a list, an array, or a Corpus, which reads like one.
+
+Tokens = Any  # a text as one long row of ids: a list, an array, or a Corpus, which reads like one
+Rows = Callable[[np.ndarray], Batch]  # in place of a text: from the numbers of rows to those rows
 
 
-def _checked(config: Config, ids: Any, ndim: int = 2, lowest: int = 0) -> Any:
+def _checked(config: Config, ids: ArrayLike, ndim: int = 2, lowest: int = 0) -> np.ndarray:
     """JAX does not check indices: an id out of range would give a wrong row or NaN, no error."""
     shape = "one row" if ndim == 1 else "rows of one length, as in [[1, 2], [3, 4]],"
     wanted = f"tokens must be {shape} of integer ids from {lowest} to {config.n_vocab - 1}"
     try:
         ids = np.asarray(ids)
-    except ValueError:
+    except ValueError:  # the rows differ in length
         raise UserError(wanted) from None
-    require(ids.ndim == ndim and ids.size and ids.dtype.kind in "iu", f"{wanted}: encode a text")
+    is_integer = np.issubdtype(ids.dtype, np.integer)
+    require(is_integer and ids.ndim == ndim and ids.size > 0, f"{wanted}: encode a text")
     require(lowest <= ids.min() and ids.max() < config.n_vocab, wanted)
     return ids.astype(np.int32, copy=False)
 
 
-def _indexable(config: Config, tokens: Any) -> Any:
-    is_plain = isinstance(tokens, Sequence) or getattr(tokens, "ndim", 1) != 1
-    return _checked(config, list(tokens), ndim=1) if is_plain else tokens
+def _indexable(config: Config, tokens: Tokens) -> Tokens:
+    """Something that takes an array of positions as its index."""
+    if isinstance(tokens, Sequence):  # a list, or bytes
+        return _checked(config, list(tokens), ndim=1)
+    require(getattr(tokens, "ndim", 1) == 1, "tokens must be one row of integer ids")
+    return tokens  # it may be huge, and on disk, so `windows` checks only the ids that it reads
 
 
-def windows(config: Config, tokens: Any, starts_b: np.ndarray) -> Batch:
+def windows(config: Config, tokens: Tokens, starts_b: np.ndarray) -> Batch:
     """A row of inputs from each start, and the same row one token later as its targets."""
-    if own := getattr(tokens, "own_windows", None):  # a subclass of Corpus may cut its own
-        return own(starts_b, config.n_ctx)
+    own_windows = getattr(tokens, "own_windows", None)  # a subclass of Corpus may cut its own
+    if own_windows is not None:
+        return own_windows(starts_b, config.n_ctx)
     positions_bt = starts_b[:, None] + np.arange(config.n_ctx + 1)
-    rows_bt = _checked(config, tokens[np.minimum(positions_bt, len(tokens) - 1)])
-    is_padding_bt = positions_bt[:, 1:] >= len(tokens)
-    return rows_bt[:, :-1], np.where(is_padding_bt, -1, rows_bt[:, 1:])
+    last = len(tokens) - 1  # a row that goes past it is padded, and has no targets there
+    rows_bt = _checked(config, tokens[np.minimum(positions_bt, last)])
+    targets_bt = np.where(positions_bt > last, -1, rows_bt)
+    return rows_bt[:, :-1], targets_bt[:, 1:]
 
 
 def batch_starts(step: int, n_tokens: int, config: Config, recipe: Recipe) -> np.ndarray:
@@ -612,33 +677,48 @@ def batch_starts(step: int, n_tokens: int, config: Config, recipe: Recipe) -> np
     return (share_b * (n_tokens - config.n_ctx)).astype(np.int64)
 
 
-def _load_rows(config: Config, recipe: Recipe, tokens: Any, row_b: np.ndarray) -> Batch:
+def _rows_of_text(config: Config, recipe: Recipe, tokens: Tokens, row_b: np.ndarray) -> Batch:
     """Some rows of one batch. They are numbered 0, 1, 2, ... over the whole run."""
-    if not callable(tokens):
-        require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
-        starts_b = batch_starts(int(row_b[0]) // recipe.batch_size, len(tokens), config, recipe)
-        return windows(config, tokens, starts_b[row_b % recipe.batch_size])
-    X_bt, Y_bt, *more = tokens(row_b)
-    X_bt, Y_bt = _checked(config, X_bt), _checked(config, Y_bt, lowest=-1)
-    shape = len(row_b), X_bt.shape[1]
-    require(X_bt.shape == Y_bt.shape == shape, f"X and Y must both have the shape {shape}")
+    require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
+    step = int(row_b[0]) // recipe.batch_size
+    starts_b = batch_starts(step, len(tokens), config, recipe)
+    return windows(config, tokens, starts_b[row_b % recipe.batch_size])  # a host takes only its own
+
+
+def _rows_of_task(config: Config, rows: Rows, row_b: np.ndarray) -> Batch:
+    """The same from a function of your own, once we have checked them."""
+    X_bt, Y_bt, *more = rows(row_b)
+    X_bt = _checked(config, X_bt)
+    Y_bt = _checked(config, Y_bt, lowest=-1)
+    B, T = len(row_b), X_bt.shape[1]
+    require(X_bt.shape == Y_bt.shape == (B, T), f"X and Y must both have the shape {(B, T)}")
     for A in jax.tree.leaves(more):
-        require(np.shape(A)[:1] == shape[:1], f"an array needs {shape[0]} rows, not {np.shape(A)}")
+        require(np.shape(A)[:1] == (B,), f"an array needs {B} rows, not {np.shape(A)}")
     return X_bt, Y_bt, *more
 
 
 def plain_call(
-    config: Config, variables: Variables, batch: Batch, seed: int | None = None, loss_fn: Any = None
-) -> Any:
+    config: Config,
+    variables: Variables,
+    batch: Batch,
+    seed: int | None = None,
+    loss_fn: LossFn | None = None,
+) -> Loss:
     """Call `loss` outside jit and grad, where pdb sees numbers. With a seed, fill `variables`."""
+    loss_fn = loss_fn or loss
     rows = max(1, 2000 // config.n_ctx)  # a few are enough, and this is slow
     few = jax.tree.map(lambda A: jax.device_put(A[:rows]), batch)
-    return (loss_fn or loss)(VariableContext(replace(config, remat=False), variables, seed), *few)
+    config = replace(config, remat=False)  # remat would turn the numbers into tracers
+    return loss_fn(VariableContext(config, variables, seed), *few)
 
 
 def train(
-    config: Config, recipe: Recipe, tokens: Any,
-    mesh: Mesh | None = None, state: TrainState | None = None, loss: Callable | None = None,
+    config: Config,
+    recipe: Recipe,
+    tokens: Tokens | Rows,
+    mesh: Mesh | None = None,
+    state: TrainState | None = None,
+    loss: LossFn | None = None,
 ) -> Iterator[tuple[TrainState, Metrics]]:
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
     A state is valid until you ask for the next, which overwrites it. `tpu_utils.to_host` copies.
@@ -647,7 +727,10 @@ def train(
     mesh = mesh or tpu_utils.make_mesh()
     unit = mesh.size * recipe.accumulate
     require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
-    load = partial(_load_rows, config, recipe, _indexable(config, tokens))
+    if callable(tokens):
+        load = partial(_rows_of_task, config, tokens)
+    else:
+        load = partial(_rows_of_text, config, recipe, _indexable(config, tokens))
     row_b = np.arange(recipe.batch_size)
     if state is None:
         variables: Variables = {}
@@ -678,17 +761,25 @@ def rows_to_score(config: Config, mesh: Mesh) -> int:
 
 
 def evaluate(
-    config: Config, variables: Variables, corpus: Any,
-    start: int = 0, stop: int | None = None, mesh: Mesh | None = None,
+    config: Config,
+    variables: Variables,
+    corpus: Tokens,
+    start: int = 0,
+    stop: int | None = None,
+    mesh: Mesh | None = None,
 ) -> float:
     """The mean surprise of corpus[start:stop], predicting each token but the first exactly once."""
-    tokens, mesh = _indexable(config, corpus)[start:stop], mesh or tpu_utils.make_mesh()
+    mesh = mesh or tpu_utils.make_mesh()
+    tokens = _indexable(config, corpus)[start:stop]
     require(len(tokens) > 1, "scoring needs at least 2 tokens")
     offsets_b = config.n_ctx * np.arange(rows_to_score(config, mesh))
-    means, counts = [], []
+    means = []
+    counts = []
     for first in range(0, len(tokens) - 1, len(offsets_b) * config.n_ctx):
-        X_bt, Y_bt = tpu_utils.shard_rows(partial(windows, config, tokens), first + offsets_b, mesh)
-        if count := int((Y_bt >= 0).sum()):
+        starts_b = first + offsets_b
+        X_bt, Y_bt = tpu_utils.shard_rows(partial(windows, config, tokens), starts_b, mesh)
+        count = int((Y_bt >= 0).sum())
+        if count > 0:
             means.append(float(score(variables, X_bt, Y_bt, config)))
             counts.append(count)
     return float(np.average(means, weights=counts))
@@ -701,7 +792,8 @@ def evaluate(
 def _numbered(path: str, visited: list[str]) -> str:
     """Layers that share a scope share only its weights. The second to come gets `path#2`."""
     visited.append(path)
-    return path if visited.count(path) == 1 else f"{path}#{visited.count(path)}"
+    count = visited.count(path)
+    return path if count == 1 else f"{path}#{count}"
 
 
 def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
@@ -710,8 +802,11 @@ def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
         return new_bhtk
     B, H, _, K = new_bhtk.shape
     new = new_bhtk[0] if B == 1 else new_bhtk  # with an axis b of 1, XLA would copy the cache
-    path = _numbered(cx.path + name, [] if cx.visited is None else cx.visited)
+    path = cx.path + name
+    if cx.visited is not None:
+        path = _numbered(path, cx.visited)
     old = cx.cache.get(path, new)  # none yet: `empty_cache` wants only the shapes
+    # This is NumPy's `old[..., start : start + T, :] = new`, for a start that is a tracer.
     cx.cache[path] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=-2)
     return cx.cache[path].reshape(B, H, -1, K)
 
@@ -719,15 +814,16 @@ def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
 class _Blank(VariableContext):
     """A context with no weights, for running the model on tracers only to learn its shapes."""
 
-    def get_variable(self, name: str, shape: tuple[int, ...], *_: Any, **__: Any) -> Array:
+    def get_variable(self, name: str, shape: tuple[int, ...], *args: Any, **kwargs: Any) -> Array:
         self.variables[self.path + name] = shape
         return jnp.zeros(shape)
 
 
 def variable_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     """Every variable that the model asks for, without making any."""
-    cx, X_bt = _Blank(config), np.zeros((1, 1), np.int32)
-    jax.eval_shape(partial(loss, cx), X_bt, X_bt)
+    cx = _Blank(config)
+    X_bt = np.zeros((1, 1), np.int32)
+    jax.eval_shape(partial(loss, cx), X_bt, X_bt)  # runs it on tracers, and computes nothing
     return cx.variables
 
 
@@ -742,7 +838,12 @@ def empty_cache(config: Config, slots: int) -> Cache:
 
 @partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def decode_step(
-    variables: Variables, cache: Cache, X_bt: Array, start: int | None, length: int, config: Config
+    variables: Variables,
+    cache: Cache,
+    X_bt: Array,
+    start: int | None,
+    length: int,
+    config: Config,
 ) -> tuple[Array, Cache]:
     """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
@@ -750,22 +851,39 @@ def decode_step(
     this is a prompt, and can use `blocked_attention`."""
     require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
     cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
-    last = partial(jnp.take, indices=length - 1, axis=1, mode="clip")
 
-    def watch(path: str, X: Array) -> Array:  # only the last token's logits are wanted
-        return last(X)[:, None] if path == "final" else X
+    def keep_last(path: str, X_btd: Array) -> Array:
+        """Only the last real token's logits are wanted, so drop the rest before `unembed`."""
+        if path != "final":
+            return X_btd
+        return jnp.take(X_btd, length - 1, axis=1, mode="clip")[:, None]
 
-    shortcuts = Shortcuts(blocked=start is None, trusting=jax.default_backend() == "cpu")
-    cx = VariableContext(replace(config, remat=False), variables, cache=cache, watch=watch)
-    cx = replace(cx, start=0 if start is None else start, shortcuts=shortcuts, visited=[])
-    logits_bv = last(transformer(cx, X_bt))  # `watch` has left one position, and "clip" takes it
-    return logits_bv if len(X_bt) > 1 else logits_bv[0], cache
+    is_prompt = start is None
+    cx = VariableContext(
+        replace(config, remat=False),
+        variables,
+        cache=cache,
+        start=0 if is_prompt else start,
+        watch=keep_last,
+        shortcuts=Shortcuts(blocked=is_prompt, trusting=jax.default_backend() == "cpu"),
+        visited=[],
+    )
+    logits_btv = transformer(cx, X_bt)
+    # t is 1 by now, unless an edited model marks no "final". "clip" takes the right one either way.
+    logits_bv = jnp.take(logits_btv, length - 1, axis=1, mode="clip")
+    logits = logits_bv if len(X_bt) > 1 else logits_bv[0]  # like the cache, no axis b for one row
+    return logits, cache
 
 
 def padded_length(length: int, config: Config) -> int:
     """Every new shape is compiled anew, so allow only a few: 1, 16, 32, 64, 128, 192 and so on."""
-    rounded = min(2 ** (length - 1).bit_length(), 64 * math.ceil(length / 64))
-    return 1 if length == 1 else min(max(16, rounded), config.n_ctx)
+    if length == 1:
+        return 1
+    if length <= 32:
+        rounded = 16 * math.ceil(length / 16)
+    else:
+        rounded = 64 * math.ceil(length / 64)
+    return min(rounded, config.n_ctx)
 
 
 def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
@@ -776,7 +894,8 @@ def candidates(logits_v: np.ndarray, top_k: int, top_p: float) -> np.ndarray:
     if top_p < 1:
         ids = ids[np.argsort(-logits_v[ids])]
         odds = np.exp(logits_v[ids] - logits_v[ids[0]])
-        ids = ids[: 1 + np.searchsorted(odds.cumsum() / odds.sum(), top_p)]
+        share_so_far = odds.cumsum() / odds.sum()
+        ids = ids[: 1 + np.searchsorted(share_so_far, top_p)]
     return ids
 
 
@@ -788,81 +907,133 @@ def _choose(
         return int(logits_v.argmax())
     logits_v = logits_v / temperature
     ids = candidates(logits_v, top_k, top_p)
-    gumbel = -np.log(-np.log(1 - rng.random(len(logits_v))[ids]))
+    uniform = rng.random(len(logits_v))[ids]
+    gumbel = -np.log(-np.log(1 - uniform))  # as `rng.gumbel` does, but only for these few
     return int(ids[np.argmax(logits_v[ids] + gumbel)])
 
 
+def _prompt_ids(config: Config, prompt: Sequence[int], end: int | None) -> np.ndarray:
+    ids = np.array(list(prompt))
+    if ids.size == 0:
+        ids = np.array([end])
+    if np.issubdtype(ids.dtype, np.floating):  # as np.append([], 7) gives
+        ids = ids.astype(int)
+    return _checked(config, ids, ndim=1)
+
+
+def _next_logits(
+    config: Config,
+    variables: Variables,
+    cache: Cache | None,
+    window_bt: np.ndarray,
+    n_cached: int,
+    edits: Edits | None,
+) -> tuple[np.ndarray, Cache | None]:
+    """Feed the part of the window that is not in the cache yet: the next logits, and the cache."""
+    new_bt = window_bt[:, n_cached:]
+    B, T = new_bt.shape
+    if edits or cache is None:  # a plain call is slower, but has numbers and no padding
+        logits = activations(config, variables, new_bt, edits, cache, n_cached)["logits"][:, -1]
+    else:
+        padded_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
+        start = n_cached if T == 1 else None  # more than one token is a prompt, and starts at 0
+        logits, cache = decode_step(variables, cache, padded_bt, start, T, config)
+    logits_bv = np.array(logits, np.float64).reshape(B, -1)
+    require(np.isfinite(logits_bv).all(), "the model's logits are not finite: it is damaged")
+    return logits_bv, cache
+
+
 def generate(
-    config: Config, variables: Variables, prompt: Sequence[int], *,
+    config: Config,
+    variables: Variables,
+    prompt: Sequence[int],
+    *,
     tokens: int = 200,  # how many to add, at most
     temperature: float = 0.8,  # 0 takes the likeliest token; 1 is the model's own odds
-    top_k: int = 0, top_p: float = 1.0,  # see `candidates`
+    top_k: int = 0,  # for these two, see `candidates`
+    top_p: float = 1.0,
     seed: int = 0,
     end: int | None = None,  # this token stops us, or starts an empty text
     banned: Sequence[int] = (),  # these are never drawn
     samples: int | None = None,  # make several at once; sample i has the seed `seed + i`
-    edits: dict[str, Callable] | None = None,  # as in `activations`, of the tokens being fed
-) -> Iterator[Any]:
+    edits: Edits | None = None,  # as in `activations`, of the tokens being fed
+) -> Iterator[Any]:  # an int each time, or with `samples` a list
     """Yield the tokens that follow `prompt`. With `samples`, yield lists, with None once ended."""
-    rows = 1 if samples is None else samples
-    require(temperature >= 0 and rows > 0, "temperature must be at least 0, and samples at least 1")
-    ids = [token if isinstance(token, str) else int(token) for token in prompt]  # a str is refused
-    new_bt = _checked(config, ids or [end], ndim=1)[None, -config.n_ctx :]
-    text_bt, start, ended = new_bt.repeat(rows, axis=0), 0, set()
-    rngs = [np.random.default_rng([seed + i, _SAMPLE]) for i in range(rows)]
+    B = 1 if samples is None else samples
+    require(temperature >= 0 and B > 0, "temperature must be at least 0, and samples at least 1")
+    window_bt = _prompt_ids(config, prompt, end)[None, -config.n_ctx :]  # what the model sees
+    n_cached = 0  # how many of the window's tokens are in the cache
+    cache = empty_cache(config, padded_length(window_bt.size + tokens, config))  # None turns it off
     variables = jax.device_put(variables)
-    cache = empty_cache(config, padded_length(new_bt.size + tokens, config))  # None turns it off
+    rngs = [np.random.default_rng([seed + b, _SAMPLE]) for b in range(B)]
+    has_ended_b = np.zeros(B, bool)
     for _ in range(tokens):
-        if cache is None:
-            start, new_bt = 0, text_bt[:, -config.n_ctx :]
-        elif start == config.n_ctx:  # Out of positions: begin again, from the later half.
-            start, new_bt = 0, text_bt[:, -max(1, config.n_ctx // 2) :]
-        B, T = new_bt.shape
-        if edits or cache is None:  # a plain call is slower, but has numbers and no padding
-            output = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
-        else:
-            X_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
-            at = start if T == 1 else None  # more than one token is a prompt, and starts at 0
-            output, cache = decode_step(variables, cache, X_bt, at, T, config)
-        logits_bv = np.array(output, np.float64).reshape(B, -1)
-        if B < rows:  # the prompt was fed only once, for all rows
-            cache = {path: A[None].repeat(rows, axis=0) for path, A in cache.items()}
-            logits_bv = logits_bv.repeat(rows, axis=0)
+        logits_bv, cache = _next_logits(config, variables, cache, window_bt, n_cached, edits)
+        if len(window_bt) < B:  # the prompt was fed only once: give each sample a copy
+            window_bt = window_bt.repeat(B, axis=0)
+            logits_bv = logits_bv.repeat(B, axis=0)
+            cache = jax.tree.map(lambda A: A[None].repeat(B, axis=0), cache)
 
-        require(np.isfinite(logits_bv).all(), "the model's logits are not finite: it is damaged")
         logits_bv[:, list(banned)] = -np.inf
-        chosen = [_choose(logits_bv[i], rngs[i], temperature, top_k, top_p) for i in range(rows)]
-        ended |= {i for i in range(rows) if chosen[i] == end}
-        if len(ended) == rows:
+        chosen_b = [_choose(logits_bv[b], rngs[b], temperature, top_k, top_p) for b in range(B)]
+        has_ended_b |= [token == end for token in chosen_b]
+        if has_ended_b.all():
             return
-        yield [None if i in ended else chosen[i] for i in range(rows)] if samples else chosen[0]
-        start, new_bt = start + T, np.array(chosen, np.int32)[:, None]
-        text_bt = np.concatenate([text_bt[:, -config.n_ctx :], new_bt], axis=1)
+        if samples is None:
+            yield chosen_b[0]
+        else:
+            yield [None if has_ended_b[b] else chosen_b[b] for b in range(B)]
+
+        n_cached = window_bt.shape[1]
+        window_bt = np.column_stack([window_bt, np.array(chosen_b, np.int32)])
+        if cache is None:
+            window_bt = window_bt[:, -config.n_ctx :]
+            n_cached = 0
+        elif n_cached == config.n_ctx:  # Out of positions: begin again, from the later half.
+            window_bt = window_bt[:, -max(1, config.n_ctx // 2) :]
+            n_cached = 0
 
 
 # ---- 8. Looking inside --------------------------------------------------------------------------
 
 
 def activations(
-    config: Config, variables: Variables, X_bt: Any, edits: dict[str, Callable] | None = None,
-    cache: Cache | None = None, start: int = 0,  # these two are for `generate`
+    config: Config,
+    variables: Variables,
+    X_bt: ArrayLike,
+    edits: Edits | None = None,
+    cache: Cache | None = None,  # this and `start` are for `generate`
+    start: int = 0,
 ) -> dict[str, Array]:
     """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
-    found, edits, visited = {}, edits or {}, list[str]()
+    edits = edits or {}
+    found: dict[str, Array] = {}
+    marked: list[str] = []
 
     def watch(path: str, X: Array) -> Array:
-        path = _numbered(path, visited)
-        found[path] = jnp.asarray(edits[path](X), X.dtype) if path in edits else X
-        if found[path].shape != X.shape:
-            warnings.warn(f"{path} had shape {X.shape}, and now {found[path].shape}", stacklevel=2)
-        return found[path]
+        path = _numbered(path, marked)
+        if path in edits:
+            edited = jnp.asarray(edits[path](X), X.dtype)
+            if edited.shape != X.shape:
+                warnings.warn(f"{path} had shape {X.shape}, and now {edited.shape}", stacklevel=2)
+            X = edited
+        found[path] = X
+        return X
 
     if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
         X_bt = _checked(config, X_bt)
-    cx = VariableContext(replace(config, remat=False), variables, cache=cache, start=start)
-    shortcuts = Shortcuts(trusting=jax.default_backend() == "cpu")
-    transformer(replace(cx, watch=watch, shortcuts=shortcuts, visited=[]), X_bt)
-    require(set(edits) <= set(found), f"the model marks no {sorted(set(edits) - set(found))}")
+    cx = VariableContext(
+        replace(config, remat=False),
+        variables,
+        cache=cache,
+        start=start,
+        watch=watch,
+        shortcuts=Shortcuts(trusting=jax.default_backend() == "cpu"),
+        visited=[],
+    )
+    transformer(cx, jnp.asarray(X_bt))
+    unused = sorted(set(edits) - set(found))
+    require(not unused, f"the model marks no {unused}")
     return found
 
 
@@ -872,7 +1043,8 @@ def activations(
 def train_and_sample(path: str | Path) -> None:
     """Learn the bytes of a UTF-8 text, on all of this host's devices, and write some more.
     The command line runs this only without gpt2_extras. With them, it calls `train` from there."""
-    tokens = np.frombuffer(Path(path).read_text("utf-8-sig").encode(), np.uint8)
+    text = Path(path).read_text("utf-8-sig")  # "-sig" drops a byte order mark, if there is one
+    tokens = np.frombuffer(text.encode(), np.uint8)
     split = len(tokens) * 9 // 10  # we validate on the last tenth, and never train on it
     mesh = tpu_utils.make_mesh()
     config = Config(n_layer=1, n_ctx=48, init_std=0.09, dtype=tpu_utils.fast_dtype())
@@ -883,7 +1055,8 @@ def train_and_sample(path: str | Path) -> None:
         variables = state.variables
         if step % 100 == 0:  # looking at a number makes us wait for the devices, so do it seldom
             print(f"step {step:>5}  loss {metrics['loss']:.4f}", flush=True)
-    print(f"val_loss {evaluate(config, variables, tokens[split:], mesh=mesh):.4f}")
+    val_loss = evaluate(config, variables, tokens[split:], mesh=mesh)
+    print(f"val_loss {val_loss:.4f}")
     sample = generate(config, tpu_utils.to_host(variables), list(b"\n"), end=256)
     text = bytes(sample).decode(errors="replace")
     print("".join(c for c in text if c.isprintable() or c in "\n\t"))  # spare the terminal
@@ -907,6 +1080,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {words[0]}: {error}")
 
 
+# With gpt2_extras beside it, this module offers these names too. Python calls a module's
+# __getattr__ for any name that it lacks, so they are imported only when someone asks.
 _EXTRAS = "Tokenizer END_OF_TEXT Corpus load_model load_tokenizer load_weights save_model say"
 __getattr__, __dir__ = tpu_utils.door(_EXTRAS, globals())
 

@@ -29,8 +29,10 @@ def require(condition: object, message: str) -> None:
 def fast_dtype() -> str:
     """bfloat16 where the hardware has it: TPUs, and NVIDIA GPUs from the A100 on."""
     device = jax.devices()[0]
-    recent_gpu = device.platform == "gpu" and not device.compute_capability.startswith(tuple("567"))
-    return "bfloat16" if device.platform == "tpu" or recent_gpu else "float32"
+    if device.platform == "gpu":
+        is_old = device.compute_capability.startswith(("5", "6", "7"))
+        return "float32" if is_old else "bfloat16"
+    return "bfloat16" if device.platform == "tpu" else "float32"
 
 
 def fold_key(key: jax.Array, *labels: Any) -> jax.Array:
@@ -39,8 +41,9 @@ def fold_key(key: jax.Array, *labels: Any) -> jax.Array:
     JAX has no hidden generator: the same key always gives the same numbers.
     """
     for label in labels:
-        number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
-        key = jax.random.fold_in(key, number)
+        if isinstance(label, str):
+            label = np.uint32(zlib.crc32(label.encode()))
+        key = jax.random.fold_in(key, label)
     return key
 
 
@@ -52,8 +55,9 @@ _ROWS = PartitionSpec("data")  # the first axis is cut: every device has some ro
 
 def make_mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """A mesh of `devices`, or of every device on every host."""
-    is_given = devices is not None and len(devices) > 0
-    return Mesh(np.ravel(np.array(devices if is_given else jax.devices())), ("data",))
+    if devices is None or len(devices) == 0:
+        devices = jax.devices()
+    return Mesh(np.ravel(devices), ("data",))
 
 
 def shardings(tree: Any, mesh: Mesh, cut: bool = False) -> Any:
@@ -62,7 +66,8 @@ def shardings(tree: Any, mesh: Mesh, cut: bool = False) -> Any:
     def sharding(A: Any) -> NamedSharding:
         even = [axis for axis, size in enumerate(np.shape(A)) if size % mesh.size == 0]
         if cut and even:
-            return NamedSharding(mesh, PartitionSpec(*[None] * even[-1], "data"))  # None: no cut
+            uncut = [None] * even[-1]  # the axes before it
+            return NamedSharding(mesh, PartitionSpec(*uncut, "data"))
         return NamedSharding(mesh, _WHOLE)
 
     return jax.tree.map(sharding, tree)
