@@ -660,6 +660,15 @@ def test_a_batch_without_targets_teaches_nothing():
     assert not any(A.any() for A in jax.tree.leaves(found))
 
 
+def test_one_target_on_eight_devices_counts_as_it_does_on_one():
+    W, (X_bt, Y_bt) = random_variables(ONE_LAYER), random_batch()
+    batch = X_bt, np.full_like(Y_bt, -1)
+    batch[1][3, 5] = 0  # token 0 is a target like any other
+    found, _ = raw_gradients(jt.init_state(W), batch, ONE_LAYER, Recipe(), mesh_of(8))
+    close(found, jax.jit(partial(jt.loss, Context(ONE_LAYER, W)))(*batch))
+    assert found > 1
+
+
 def test_training_and_scoring_skip_most_masked_scores(monkeypatch):
     config, keys, real = replace(ONE_LAYER, n_ctx=256), [], jt.attention
     state, batch = jt.init_state(random_variables(config)), random_batch(1, 256)
@@ -786,6 +795,28 @@ def test_batches_cover_the_whole_text_and_depend_on_step_and_seed():
     assert set(np.ravel(starts)) == set(range(40 - 16))
     assert (starts[0] != starts[1]).any()
     assert (starts[0] != jt.batch_starts(0, 40, TINY, replace(RECIPE, seed=1))).any()
+
+
+def test_a_host_that_asks_for_some_rows_gets_those(monkeypatch):
+    found = []
+
+    def shard_rows(load, row_b, mesh):
+        found.extend([load(row_b), load(row_b[5:])])
+        raise InterruptedError
+
+    monkeypatch.setattr(tpu_utils, "shard_rows", shard_rows)
+    with pytest.raises(InterruptedError):
+        losses(RECIPE, TOKENS, mesh_of(1), jt.init_state({})._replace(step=np.int32(2)))
+    starts_b = jt.batch_starts(2, 300, TINY, RECIPE)
+    np.testing.assert_equal(found[0], jt.windows(TINY, TOKENS, starts_b))
+    np.testing.assert_equal(found[1], [A[5:] for A in found[0]])
+
+
+def test_the_plain_call_has_numbers_even_with_remat(monkeypatch):
+    seen = []
+    monkeypatch.setattr(jt, "block", lambda cx, X_btd: seen.append(X_btd) or X_btd)
+    jt.plain_call(replace(ONE_LAYER, remat=True), random_variables(ONE_LAYER), random_batch())
+    assert np.isfinite(np.asarray(seen[0])).all()
 
 
 def test_the_loop_calls_loss_plainly_once_and_then_compiles_once(traces):
@@ -931,6 +962,21 @@ def test_greedy_text_matches_numpy_past_the_context(length, monkeypatch):
     assert len(found) == 30
 
 
+@pytest.mark.parametrize("length, tokens", [(30, 5), (16, 2)])
+def test_the_cache_has_room_for_the_prompt_and_all_that_follows(length, tokens, monkeypatch):
+    config, seen = replace(ONE_LAYER, n_ctx=64), []
+    W, prompt = random_variables(config), TOKENS[:length].tolist()
+    monkeypatch.setattr(jt, "_choose", lambda logits_v, *how: seen.append(logits_v) or 0)
+    text = prompt + list(jt.generate(config, W, prompt, tokens=tokens))
+    close(seen, forward(config, W, np.array([text]))[0, length - 1 : -1], atol=1e-4)
+
+
+def test_lengths_are_padded_to_a_few_that_fit_the_context():
+    lengths = [1, 2, 16, 17, 32, 33, 64, 65, 129, 193, 999]
+    found = [jt.padded_length(length, replace(TINY, n_ctx=200)) for length in lengths]
+    assert found == [1, 16, 16, 32, 32, 64, 64, 128, 192, 200, 200]
+
+
 def test_blocks_that_share_their_weights_share_no_cache_and_no_marks(monkeypatch):
     config, real = replace(TINY, n_layer=3), jt.block  # no other test compiles this shape
     monkeypatch.setattr(jt, "block", lambda cx, X_btd: real(replace(cx, path="h.0."), X_btd))
@@ -981,8 +1027,11 @@ def test_an_empty_prompt_starts_from_end_of_text_and_bad_ids_are_refused():
     for prompt in [257], [-1]:
         with pytest.raises(UserError, match="ids"):
             list(draw(prompt))
+    assert list(draw(np.array([7.0, 0]))) == list(draw(b"\7\0")) == list(draw(iter([7, 0])))
     with pytest.raises(UserError, match="encode"):
         list(draw("1969"))
+    with pytest.raises(UserError, match="one row"):
+        list(draw(np.ones((1, 3), int)))
     with pytest.raises(UserError, match="shape"):
         jt.decode_step({}, jt.empty_cache(TINY, 16), np.ones(2, int), 0, 1, TINY)
 

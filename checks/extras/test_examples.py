@@ -41,6 +41,11 @@ def test_empty_answers_are_counted(capsys):
     assert "'a', is empty in 2 records of x.csv" in capsys.readouterr().err
 
 
+def test_an_example_that_just_fits_the_context_is_kept():
+    found = examples("abc\nabcd", n_ctx=4)  # the start token is fed, and the end token is not
+    assert (len(found), found.width, found.left_out) == (1, 4, 1)
+
+
 def test_a_template_needs_a_field():
     assert "--template must name fields" in refusal("text.txt --template plain --init nowhere")
 

@@ -28,6 +28,7 @@ def variant(name, val_loss, **settings):
     pieces = pack_tensors(read_tensors(weights), **notes | {"run": json.dumps(header)})
     write_files(Path(name), {weights.name: pieces})
     log = [{"step": s, "loss": val_loss + 6 - s, "tokens_per_second": 1000} for s in range(1, 7)]
+    log[2] |= {"val_loss": 9.0, "val_tokens": 400}  # only the last counts
     log[-1] |= {"val_loss": val_loss, "val_tokens": 400}
     write(f"{name}/log.jsonl", "\n".join(map(json.dumps, log)))
 
@@ -51,6 +52,14 @@ def test_seeds_are_grouped_and_a_gap_is_set_beside_their_spread(trained, capsys)
     )
     assert "leaving out runs/copy" in capsys.readouterr().err and contents("runs/copy") == before
     assert "one seed each" in run("compare runs/0.1-0 runs/0.3-0")
+
+
+@pytest.mark.parametrize("gap, verdict", [(0.27, "within"), (0.29, "beyond")])
+def test_the_threshold_is_the_two_spreads_together(trained, gap, verdict):
+    for seed, loss in enumerate([2.0, 2.2]):  # a spread of 0.1414
+        variant(f"runs/a{seed}", loss, lr=0.1, seed=seed)
+        variant(f"runs/b{seed}", loss + gap, lr=0.2, seed=seed)
+    assert f"{gap:.4f} higher than A, which is {verdict}" in run("compare runs")
 
 
 def test_an_edit_is_named_and_other_texts_and_tokenizers_are_not_compared(trained):
