@@ -1,11 +1,9 @@
 """The manual is run as it is written."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -40,20 +38,29 @@ def run_shell(block):
 
 
 def assert_shows(found, shown):
-    """`shown` occurs in `found`, but for spacing, the last digits and what "..." stands for."""
-    shown = " ".join(shown.split())
-    pattern = "".join(
-        ".*?"
-        if part == "..."
-        else f"({NUMBER})"
-        if re.fullmatch(NUMBER, part)
-        else r"\s*".join(map(re.escape, part.split()))
-        for part in re.split(rf"(\.\.\.|{NUMBER})", shown)
-    ).replace(f"({NUMBER})", rf"\s*({NUMBER})\s*")
-    match = re.search(pattern, found, re.DOTALL)
-    assert match, f"the page shows\n{shown}\nbut the program printed\n{found}"
-    expected = [float(number) for number in re.findall(NUMBER, shown)]
-    assert [float(number) for number in match.groups()] == pytest.approx(expected, rel=0.05)
+    """`shown` is all of `found`, but for spacing, rounding and what "..." stands for."""
+    parts = re.split(rf"(\.\.\.|{NUMBER})", " ".join(shown.split()))
+    pattern = ""
+    for part in parts:
+        if part == "...":
+            pattern += ".*?"
+        elif re.fullmatch(NUMBER, part):
+            pattern += f"({NUMBER})"
+        else:
+            pattern += r"\s*" + "".join(rf"{re.escape(word)}\s*" for word in part.split())
+    match = re.fullmatch(pattern, found, re.DOTALL)
+    problem = f"the page shows\n{shown}\nbut the program printed\n{found}"
+    assert match, problem
+    for number, expected in zip(match.groups(), re.findall(NUMBER, shown), strict=True):
+        last_digit = 10.0 ** Decimal(expected).as_tuple().exponent
+        assert float(number) == pytest.approx(float(expected), 0.005, 1.01 * last_digit), problem
+
+
+def test_a_page_may_not_hide_output_or_show_another_loss():
+    assert_shows("a\nb\nloss 2.001\n", "... loss 2.000")
+    for found in "loss 2.040", "loss 2.000\nand more", "first\nloss 2.000":
+        with pytest.raises(AssertionError):
+            assert_shows(found, "loss 2.000")
 
 
 def replay(transcript):
@@ -121,21 +128,19 @@ def test_the_recipes_of_post_training():
     assert "The concert was " in run_shell(after)
 
 
-def test_part_one_alone_learns_the_plays_and_samples():
-    shutil.copy(PRODUCT, ".")  # with no tpu_utils.py and no extras
-    shutil.copytree(ROOT / "data", "data")
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": ""}
-    (script,) = blocks("README.md", "sh", "Part one")
-    output = subprocess.check_output(["sh", "-ec", script], env=os.environ | path, text=True)
+def test_part_one_alone_trains_once_and_samples_from_several_prompts():
+    shutil.copytree(ROOT / "data", "data")  # with no tpu_utils.py and no extras
+    part_one = PRODUCT.read_text().split("PART TWO")[0]
+    Path("pasted.py").write_text(f"{part_one}\n{blocks('README.md', 'python', 'Part one')[0]}")
+    output, _ = finish(start("pasted.py", PYTHONPATH=""))
     (shown,) = blocks("README.md", "text", "Part one")
-    assert_shows(output, "\n".join(re.findall(r"(?m)^(?:step.*|\.\.\.)$", shown)))
+    assert_shows(output, re.sub(r"(?m)^b.(.{6}).*", r"... \1 ...", shown))  # samples vary
     words, known = (re.findall("[a-z]+", text) for text in (output.split("loss")[-1], PLAYS))
     assert sum(word in known for word in words) > len(words) / 3 > 5
-    assert len(Path("part_one.py").read_text().splitlines()) <= 385
 
 
 def test_the_readmes_snippet():
-    excerpt, snippet = blocks("README.md", "python")
+    _, excerpt, snippet = blocks("README.md", "python")
     assert excerpt in PRODUCT.read_text()
     output, _ = finish(start("-c", [snippet], PYTHONPATH=ROOT))
     assert output.splitlines()[-1] == snippet.split("# prints: ")[1].strip()
