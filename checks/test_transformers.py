@@ -45,9 +45,10 @@ def their_logits(model, ids):
         return model.eval()(torch.tensor([ids])).logits[0].numpy()
 
 
-def test_released_weights_give_the_same_logits_and_greedy_text():
-    config, variables, tokenizer = jt.load_model("gpt2")
-    theirs = AutoModelForCausalLM.from_pretrained(folder_of("gpt2"))
+@pytest.mark.parametrize("name", ["gpt2", "distilbert/distilgpt2"])
+def test_released_weights_give_the_same_logits_and_greedy_text(name):
+    config, variables, tokenizer = jt.load_model(name)
+    theirs = AutoModelForCausalLM.from_pretrained(folder_of(name))
     ids = tokenizer.encode(PLAYS[5000:6200])
     assert len(ids) > 256
     ours, single = logits_of(config, variables, ids), their_logits(theirs, ids)
