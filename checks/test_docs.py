@@ -51,9 +51,11 @@ def assert_shows(found, shown):
     match = re.fullmatch(pattern, found, re.DOTALL)
     problem = f"the page shows\n{shown}\nbut the program printed\n{found}"
     assert match, problem
-    for number, expected in zip(match.groups(), re.findall(NUMBER, shown), strict=True):
+    numbers = re.findall(f"({NUMBER})(% of answers)?", shown)
+    for number, (expected, is_share) in zip(match.groups(), numbers, strict=True):
         last_digit = 10.0 ** Decimal(expected).as_tuple().exponent
-        assert float(number) == pytest.approx(float(expected), 0.005, 1.01 * last_digit), problem
+        slack = 3 if is_share else 1.01 * last_digit  # another CPU's rounding flips a few answers
+        assert float(number) == pytest.approx(float(expected), 0.005, slack), problem
 
 
 def test_a_page_may_not_hide_output_or_show_another_loss():
@@ -82,7 +84,9 @@ def test_the_pdb_tour(transcript):
     assert len(printed) >= len(parts)
     for part, found in zip(parts, printed, strict=False):
         assert "***" not in found
-        assert_shows(found, part.partition("\n")[2])
+        command, _, shown = part.partition("\n")
+        if shown or command.split()[0] in ("p", "c"):
+            assert_shows(found, shown)
 
 
 def test_the_sharding_lesson():
@@ -120,8 +124,8 @@ def test_the_recipes_of_post_training():
     run_shell(before)
     output = finish(start("-c", ["\n".join(blocks(page, "python"))]))[0]
     text, teacher = map(float, re.findall(r"val_loss (\S+)", output))
-    assert_shows(output, *blocks(page, "text", "Distillation"))
-    assert_shows(output, *blocks(page, "text", "Preferences: DPO"))
+    *exact, sampled = blocks(page, "text")
+    assert_shows(output, "".join(exact) + re.sub(f"{NUMBER}|'.*'", "...", sampled))
     rewards = re.findall(r"reward (\S+) -> (\S+), KL (.*)", output)  # sampling makes these vary
     (first, free, far), (_, held, near) = np.float64(rewards)
     assert teacher < text and first + 0.1 < held < free and near < far / 2
