@@ -50,7 +50,7 @@ class Config:
     n_layer: Annotated[int, "blocks"] = 2
     dropout: Annotated[float, "share of activations zeroed in training"] = 0.0
     init_std: Annotated[float, "size of the initial weights"] = 0.02
-    dtype: Annotated[str, "of activations: float32 or bfloat16; default: the faster"] = "float32"
+    dtype: Annotated[str, "float32 or bfloat16; the command line picks the faster"] = "float32"
     remat: Annotated[bool, "save memory by computing each block twice"] = False
 
     def __post_init__(self) -> None:
@@ -98,10 +98,12 @@ class Context:
         W = self.variables[path]
         if W.shape != shape:
             raise ValueError(f"{path} has shape {W.shape}, not {shape}")
-        return jax.device_put(W) if isinstance(W, np.ndarray) else W  # from NumPy to the device
+        return jax.device_put(W) if isinstance(W, np.ndarray) else W  # to the CPU, GPU or TPU
+
+    # The model calls these four, so that a subclass can change how it runs. Here they do little.
 
     def mark(self, name: str, X: Array) -> Array:
-        """Give X a name, by which a subclass can show it or replace it."""
+        """X, unchanged. A subclass can show it, or replace it, by its name."""
         return X
 
     def attend(self, attention: Callable[..., Array], Q: Array, K: Array, V: Array) -> Array:
@@ -109,7 +111,7 @@ class Context:
         return attention(self, Q, K, V)
 
     def precision(self) -> str:
-        """Of products. Unless told, TPUs and recent GPUs round float32 before they multiply."""
+        """How exactly to multiply. Unless told, TPUs and recent GPUs first round float32."""
         return "highest" if self.config.dtype == "float32" else "default"
 
     def logits_dtype(self) -> str:
@@ -118,7 +120,7 @@ class Context:
 
 # ---- 2. The model -------------------------------------------------------------------------------
 # Activations have `config.dtype`. bfloat16 halves the memory traffic and is what a TPU multiplies,
-# but keeps only three digits. So the weights, and every long sum, stay in float32.
+# but keeps only three digits. So the weights stay in float32, and JAX adds up long sums in it.
 
 
 def gelu(X: Array) -> Array:
@@ -143,7 +145,7 @@ def dense(cx: Context, X: Array, n_out: int, residual: bool = False) -> Array:
     weight = cx.get_variable("weight", (X.shape[-1], n_out), std=std)
     bias = cx.get_variable("bias", (n_out,))
     product = X @ weight.astype(X.dtype)
-    return (product + bias).astype(X.dtype)  # added in float32: the bias's gradient is a long sum
+    return (product + bias).astype(X.dtype)  # the bias stays float32, and so does its gradient
 
 
 def dropout(cx: Context, X: Array) -> Array:
@@ -162,7 +164,8 @@ def dropout(cx: Context, X: Array) -> Array:
 
 
 def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """softmax(Q K' / sqrt(k)) V: a query takes a mean of the values, weighted by their keys."""
+    """softmax(Q K' / sqrt(k)) V. Each position has a query (what it seeks), a key (what it offers:
+    no random key) and a value. It averages the values, by how well its query matches their keys."""
     Q_bhtk = Q_bhtk / math.sqrt(Q_bhtk.shape[-1])
     scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk, K_bhsk).astype(jnp.float32)
     T, S = scores_bhts.shape[2:]
@@ -173,7 +176,7 @@ def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array
     top_bht1 = jax.lax.stop_gradient(scores_bhts.max(-1, keepdims=True))
     odds_bhts = jnp.exp(scores_bhts - top_bht1).astype(V_bhsk.dtype)
     probabilities_bhts = cx.mark("probabilities", odds_bhts / odds_bhts.sum(-1, keepdims=True))
-    # The scope names the first query, so that queries that come in pieces get different masks.
+    # Part two calls this on a few queries at a time. Their scope gives each call its own dropout.
     return dropout(cx.scope(f"from_{cx.start}"), probabilities_bhts) @ V_bhsk
 
 
@@ -221,10 +224,11 @@ def embed(cx: Context, X_bt: Array) -> Array:
 
 
 def unembed(cx: Context, X_btd: Array) -> Array:
-    """How well each position matches each token's vector: one table reads and writes tokens."""
+    """Logits: how well each position matches each token's vector. `embed` has the same table."""
     token_vd = cx.get_variable("wte.weight", (cx.config.n_vocab, cx.config.n_embd))
     if X_btd.dtype == jnp.bfloat16:
-        # GPT-2's logits lie near -100, too far out for three digits. No softmax notices this shift.
+        # GPT-2's logits lie near -100, where bfloat16 is coarse. Taking the mean row off the table
+        # moves all of a position's logits alike, which a softmax ignores.
         token_vd = token_vd - jax.lax.stop_gradient(token_vd.mean(0))
     X_btd = cx.mark("final", norm(cx.scope("ln_f"), X_btd))
     token_vd = token_vd.astype(X_btd.dtype)
@@ -261,7 +265,7 @@ def cross_entropy(logits_btv: Array, Y_bt: Array) -> Array:
 
 
 def surprises(cx: Context, X_bt: Array, Y_bt: Array) -> Array:
-    """What we measure. Every score comes from here. Training does not: it lowers `loss`."""
+    """What we judge a model by. Training lowers `loss`, so you can edit that and still compare."""
     return cross_entropy(transformer(cx, X_bt), Y_bt)
 
 
@@ -285,8 +289,8 @@ def gradient(
     # jax.grad differentiates by a function's first argument, so that has to be the variables.
     def loss_of(variables: Variables) -> tuple[Array, Loss]:
         value = loss_fn(replace(cx, variables=variables), X_bt, Y_bt, *more)
-        none_is_new = len(variables) == len(cx.variables)  # a new one would get no gradient
-        require(none_is_new, "the variables must be made first: call loss(cx, X_bt, Y_bt) once")
+        n_added = len(variables) - len(cx.variables)  # to JAX's copy; those would get no gradient
+        require(n_added == 0, "the variables must be made first: call loss(cx, X_bt, Y_bt) once")
         return _as_metrics(value)["loss"], value
 
     # It runs `loss_of`, and then the chain rule from the last operation back to the first.
@@ -327,7 +331,7 @@ class TrainState(NamedTuple):
 
 
 def init_state(variables: Variables) -> TrainState:
-    """The state before any update. It copies the variables, since a step overwrites its state."""
+    """The state before any update. The variables are copied: part two reuses a state's memory."""
     zeros = jax.tree.map(lambda W: np.zeros(W.shape, np.float32), variables)
     return TrainState(np.int32(0), deepcopy(variables), zeros, zeros)
 
@@ -519,7 +523,7 @@ def blocked_attention(
     plain: Callable[..., Array] | None = None,
 ) -> Array:
     """Give `plain`, or else `attention`, a block of queries at a time, and no key past its last."""
-    size = 256 if cx.config.dropout else 128  # dropout's masks depend on it: keep them stable
+    size = 256 if cx.config.dropout else 128  # queries; the 256 decides what a seed drops out
     blocks = []
     for first in range(0, Q_bhtk.shape[2], size):
         last = first + size
@@ -566,10 +570,11 @@ def _accumulated(cx: VariableContext, batch: Batch, parts: int, loss_fn: LossFn 
         sums = _sums_of_part(replace(cx, key_b=key_b), rows, loss_fn)
         return jax.tree.map(jnp.add, total_grads, sums.grads), (sums.n, sums.value)
 
-    # scan is `for part in all_parts: total, small = add(total, part)`, with `add` compiled once.
-    # It returns the last total, and all the small results in a stack.
+    # Cut the rows of each array into parts: from the shape (b, ...) to (parts, b / parts, ...).
     all_parts = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (batch, cx.key_b))
     zeros = jax.tree.map(jnp.zeros_like, cx.variables)
+    # scan is `for part in all_parts: total, small = add(total, part)`, with `add` compiled once.
+    # It returns the last total, and all the small results in a stack.
     grads, (counts, values) = jax.lax.scan(add, zeros, all_parts)
     return _Sums(counts.sum(), jax.tree.map(lambda A: A.sum(0), values), grads)
 
@@ -595,7 +600,8 @@ def loss_and_gradients(
     key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
     on_all_devices = tpu_utils.data_parallel(on_one_device, mesh)
     sums = on_all_devices(state.variables, batch, key)
-    # That averages over the devices, which cancels here. But the count may now lie between 0 and 1.
+    # The sums and the count both come back divided by the number of devices, so their ratio holds.
+    # The count can be a fraction, so only a 0 may be replaced.
     count = jnp.where(sums.n > 0, sums.n, 1)
     return jax.tree.map(lambda total: total / count, (sums.value, sums.grads))
 
@@ -682,7 +688,8 @@ def _rows_of_text(config: Config, recipe: Recipe, tokens: Tokens, row_b: np.ndar
     require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
     step = int(row_b[0]) // recipe.batch_size
     starts_b = batch_starts(step, len(tokens), config, recipe)
-    return windows(config, tokens, starts_b[row_b % recipe.batch_size])  # a host takes only its own
+    own_b = row_b % recipe.batch_size  # of several machines, each asks for only some of the rows
+    return windows(config, tokens, starts_b[own_b])
 
 
 def _rows_of_task(config: Config, rows: Rows, row_b: np.ndarray) -> Batch:
@@ -723,7 +730,8 @@ def train(
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
     A state is valid until you ask for the next, which overwrites it. `tpu_utils.to_host` copies.
     For a task of your own, `tokens` can be a function from row numbers to a Batch, and `loss` can
-    replace the module's. If that is no mean over targets, it returns its own "count" as well."""
+    replace the module's. A loss that averages over something other than targets, such as rows,
+    must return {"loss": the mean, "count": how many}."""
     mesh = mesh or tpu_utils.make_mesh()
     unit = mesh.size * recipe.accumulate
     require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
@@ -801,7 +809,8 @@ def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
     if cx.cache is None:
         return new_bhtk
     B, H, _, K = new_bhtk.shape
-    new = new_bhtk[0] if B == 1 else new_bhtk  # with an axis b of 1, XLA would copy the cache
+    # For one row, the cache has no axis b. With one, JAX's compiler would copy it at every step.
+    new = new_bhtk[0] if B == 1 else new_bhtk
     path = cx.path + name
     if cx.visited is not None:
         path = _numbered(path, cx.visited)
@@ -847,10 +856,10 @@ def decode_step(
 ) -> tuple[Array, Cache]:
     """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
     The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
-    A `start` of None means 0. jit hides a number's value but not a None, so with None we know that
-    this is a prompt, and can use `blocked_attention`."""
+    For a prompt, `start` is None, which means 0. `blocked_attention` needs a start of 0, and under
+    jit we can test for None, but not for 0."""
     require(X_bt.ndim == 2, f"X_bt must have the shape (rows, t), not {X_bt.shape}")
-    cache = dict(cache)  # `attn` fills in this copy, so from outside we are still pure
+    cache = dict(cache)  # `_remember` fills in this copy, so the caller's dict stays as it is
 
     def keep_last(path: str, X_btd: Array) -> Array:
         """Only the last real token's logits are wanted, so drop the rest before `unembed`."""
@@ -963,7 +972,8 @@ def generate(
     require(temperature >= 0 and B > 0, "temperature must be at least 0, and samples at least 1")
     window_bt = _prompt_ids(config, prompt, end)[None, -config.n_ctx :]  # what the model sees
     n_cached = 0  # how many of the window's tokens are in the cache
-    cache = empty_cache(config, padded_length(window_bt.size + tokens, config))  # None turns it off
+    # To see sampling without a cache, write `cache = None` here.
+    cache = empty_cache(config, padded_length(window_bt.size + tokens, config))
     variables = jax.device_put(variables)
     rngs = [np.random.default_rng([seed + b, _SAMPLE]) for b in range(B)]
     has_ended_b = np.zeros(B, bool)

@@ -813,9 +813,9 @@ def test_a_host_that_asks_for_some_rows_gets_those(monkeypatch):
 
 
 def test_the_plain_call_has_numbers_even_with_remat(monkeypatch):
-    seen = []
+    W, seen = random_variables(ONE_LAYER), []
     monkeypatch.setattr(jt, "block", lambda cx, X_btd: seen.append(X_btd) or X_btd)
-    jt.plain_call(replace(ONE_LAYER, remat=True), random_variables(ONE_LAYER), random_batch())
+    jt.plain_call(replace(ONE_LAYER, remat=True), W, random_batch())
     assert np.isfinite(np.asarray(seen[0])).all()
 
 

@@ -121,8 +121,8 @@ def data_parallel(fn: Callable[[Any, Any, jax.Array], Any], mesh: Mesh) -> Calla
         return jax.lax.pmean(results, "data") if mesh.size > 1 else results  # pmean would copy
 
     # shard_map runs a function once per device, and devices talk only in collectives like pmean.
-    # With check_vma on, grad would add a sum over devices of its own, and the mean of those sums
-    # would be too large by the number of devices (see docs/sharding.md).
+    # If `fn` takes a gradient, JAX by default sums that over the devices. We average it ourselves,
+    # so check_vma=False turns the sum off (see docs/sharding.md).
     specs = (_WHOLE, _ROWS, _WHOLE)
     return jax.shard_map(
         on_one_device, mesh=mesh, in_specs=specs, out_specs=_WHOLE, check_vma=False

@@ -143,5 +143,3 @@ def test_eval_scores_the_answers_alone_and_counts_what_is_too_long(model, capsys
         ["3", "1", "98", "b"],
     ]
     assert [float(row[-1]) for row in rows[1:]] == pytest.approx(np.array(expected), abs=1e-4)
-
-

@@ -19,7 +19,7 @@ from ..system.console import alert
 from ..system.debugger import swapped, unwatched
 from .likeness import MISFITS, made_up
 
-_AS_RELEASED = 0xF3A97548  # the `_checksum` of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0x4DA3B3BA  # the `_checksum` of jax_transformer.py, which the tests show to pass
 
 
 def _outline(node: Any) -> Any:
