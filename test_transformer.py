@@ -1003,6 +1003,7 @@ def test_temperature_and_the_filters_give_the_right_odds(monkeypatch):
         (dict(temperature=1), [1, 4, 2, 3]),
         (dict(temperature=0.5), [1, 16, 4, 9]),
         (dict(temperature=1, top_k=2), [0, 4, 0, 3]),
+        (dict(temperature=1, top_k=1), [0, 1, 0, 0]),
         (dict(temperature=1, top_k=99), [1, 4, 2, 3]),
         (dict(temperature=1, top_p=0.75), [0, 4, 2, 3]),
         (dict(temperature=0.5, top_p=0.75), [0, 16, 0, 9]),
@@ -1019,6 +1020,8 @@ def test_temperature_and_the_filters_give_the_right_odds(monkeypatch):
     assert list(draw(seed=1)) == list(draw(seed=1)) != list(draw(seed=2))
     whole = list(draw(temperature=1))
     assert list(draw(temperature=1, end=0)) == whole[: whole.index(0)]
+    monkeypatch.setattr(jt, "decode_step", lambda W, cache, *rest: (logits, {}))
+    assert next(draw(temperature=0, banned=[1], samples=2)) == [3, 3]
 
 
 def test_an_empty_prompt_starts_from_end_of_text_and_bad_ids_are_refused():
