@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,7 +19,6 @@ from gpt2_extras.model.safetensors import pack_tensors
 from gpt2_extras.system import hosts
 from gpt2_extras.system.files import write_files
 
-PAGE = (ROOT / "docs/editing.md").read_text()
 DIFFS = apply.diffs(ROOT / "docs/editing.md") | apply.diffs(ROOT / "docs/llama.md")
 DIFFS["Another state"] = """@@
 -    mean: Variables  # Adam's running mean of each gradient,
@@ -185,16 +183,3 @@ def test_the_tests_for_any_model_pass_with_all_edits_at_once():
     command = "-m pytest -p no:cacheprovider", ROOT / "test_transformer.py", "-m", ["not gpt2"]
     output, _ = finish(start(*command, LESSON="mine"))
     assert " passed" in output
-
-
-@pytest.mark.parametrize("function, name", re.findall(r"(?m)^\| `(\w+)` \| `(test_\w+)`", PAGE))
-def test_each_function_to_build_has_a_test_that_notices_a_mistake(function, name, monkeypatch):
-    (test,) = (test for found, test in vars(test_transformer).items() if name in found)
-    real = getattr(jax_transformer, function)
-
-    def wrong(*args, **kwargs):
-        return jax.tree.map(lambda A: A * 1.05, real(*args, **kwargs))
-
-    monkeypatch.setattr(jax_transformer, function, wrong)
-    with pytest.raises(AssertionError):
-        test()

@@ -1,0 +1,320 @@
+"""The exercises' checker passes every right answer, and says what is wrong with any other."""
+
+import ast
+import inspect
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from processes import PLAYS, PRODUCT, ROOT, finish, start
+from test_docs import assert_shows, blocks
+
+import test_transformer  # for its eight devices, too
+
+FOLDER = ROOT / "docs/exercises"
+sys.path.append(str(FOLDER))
+
+import answers  # noqa: E402
+import check  # noqa: E402
+from backward import gradient_by_hand  # noqa: E402
+from checker.cases import RETURNS, STAGES  # noqa: E402
+from checker.slips import SLIPS  # noqa: E402
+from checker.verdicts import with_slip  # noqa: E402
+
+ANSWERS = (FOLDER / "answers.py").read_text()
+STARTER = (FOLDER / "starter.py").read_text()
+PAGE = "docs/exercises/README.md"
+
+
+@pytest.fixture
+def said(capsys):
+    """What the checker says of this source, on one line."""
+
+    def said(source, *names):
+        Path("mine.py").write_text(source)
+        is_right = check.check("mine.py", list(names))
+        output = capsys.readouterr().out
+        assert is_right == output.endswith(f"\n{len(names)} of {len(names)} right\n")
+        return " ".join(output.split())
+
+    return said
+
+
+def answering(name, body, source=ANSWERS):
+    """The source, with another body for one function."""
+    arguments = ", ".join(inspect.signature(getattr(answers, name)).parameters)
+    return f"{source}\ndef {name}({arguments}):\n    " + body.replace("; ", "\n    ")
+
+
+def edited(old, new):
+    assert old in ANSWERS
+    return ANSWERS.replace(old, new)
+
+
+def test_the_starter_is_written_once_and_has_everything_to_do():
+    output, _ = finish(start(FOLDER / "check.py", "mine.py"), status=1)
+    assert Path("mine.py").read_text() == STARTER
+    assert re.findall(r"(?m)^  (\w+) +to do$", output) == list(RETURNS)
+    assert "Write gelu next, at line" in output and output.endswith("\n0 of 25 right\n")
+    mine = answering("gelu", "return jax.nn.gelu(X)  # é", STARTER).replace("\n", "\r\n")
+    Path("mine.py").write_bytes(mine.encode("utf-8-sig"))
+    assert "1 of 1 right" in finish(start(FOLDER / "check.py", "mine.py gelu"))[0]
+    assert Path("mine.py").read_bytes() == mine.encode("utf-8-sig")
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("gelu", "Name a Python file"),
+        ("mine.py glue", "no exercise 'glue'"),
+        ("nowhere/mine.py", "No such file"),
+        ("wide.py", "not UTF-8"),
+    ],
+)
+def test_a_mistake_in_the_command_writes_nothing(words, message):
+    Path("wide.py").write_text(STARTER, "utf-16")
+    with pytest.raises(SystemExit, match=message):
+        check.main(words.split())
+    assert sorted(path.name for path in Path().iterdir()) == ["text.txt", "wide.py"]
+
+
+def test_the_starter_the_answers_and_the_lesson_have_the_same_arguments():
+    def arguments(source):
+        functions = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+        return {node.name: [arg.arg for arg in node.args.args] for node in functions}
+
+    assert arguments(STARTER) == arguments(ANSWERS) and list(arguments(STARTER)) == list(RETURNS)
+    lesson = arguments(PRODUCT.read_text())
+    assert all(lesson.get(name, own) == own for name, own in arguments(STARTER).items())
+
+
+def test_the_answers_are_all_right(said):
+    output = said(ANSWERS, *RETURNS)
+    assert re.findall(r"run\.py mine\.py (\d)", output) == list("1234")
+    assert output.endswith("25 of 25 right")
+
+
+def test_the_lessons_own_functions_are_all_right(said):
+    names = *STAGES["Stage 1: the model"], "cross_entropy", "gradient", "adamw"
+    assert said(PRODUCT.read_text(), *names).endswith("13 of 13 right")
+
+
+def test_the_gradient_by_hand_is_jaxs():
+    config, W = test_transformer.TINY, test_transformer.random_variables()
+    X_bt, Y_bt = test_transformer.random_batch(3, 9)
+    batch = X_bt, np.where(np.arange(9) < 2, -1, Y_bt)
+    found = jax.jit(lambda W: gradient_by_hand(answers, answers.Context(config, W), *batch))(W)
+    right = jax.jit(lambda W: test_transformer.jt.gradient(answers.Context(config, W), *batch))(W)
+    jax.tree.map(test_transformer.close, found, right)
+
+
+OTHER_WAYS = [
+    ("gelu", "return X * jax.nn.sigmoid(2 * np.sqrt(2 / np.pi) * (X + 0.044715 * X * X * X))"),
+    (
+        "norm",
+        "d = [X_btd.shape[2]]; bias = cx.get_variable('bias', (*d,), 0, 0); "
+        "return jax.nn.standardize(X_btd) * cx.get_variable('weight', (*d,), 1) + bias",
+    ),
+    (
+        "attention",
+        "S = Q_bhtk @ K_bhsk.mT * Q_bhtk.shape[3] ** -0.5; "
+        "return jax.nn.softmax(S - 1e9 * (1 - jnp.tri(S.shape[3]))) @ V_bhsk",
+    ),
+    (
+        "attention",
+        "QKV = (A.swapaxes(1, 2) for A in (Q_bhtk, K_bhsk, V_bhsk)); "
+        "return jax.nn.dot_product_attention(*QKV, is_causal=True).swapaxes(1, 2)",
+    ),
+    (
+        "cross_entropy",
+        "hot = jax.nn.one_hot(Y_bt, logits_btv.shape[2]); "
+        "return -(hot * jax.nn.log_softmax(logits_btv)).sum(2)",
+    ),
+    ("rows", "return [jnp.array([tokens[s + i :][:T] for s in starts_b]) for i in (0, 1)]"),
+    (
+        "draw",
+        "top, ids = jax.lax.top_k(logits_v, top_k or len(logits_v)); "
+        "if not temperature: return ids[0]; "
+        "return jax.random.choice(key, ids, p=jax.nn.softmax(top / temperature))",
+    ),
+    (
+        "device_dropout",
+        "f = lambda keys, X: X * (jax.random.uniform(keys[0], X.shape) >= rate) / (1 - rate); "
+        "f = jax.shard_map(f, mesh=mesh, in_specs=ROWS, out_specs=ROWS); "
+        "return f(jax.random.split(key, mesh.size), X_bd)",
+    ),
+    (
+        "parallel_gradient",
+        "f = lambda *args: jax.lax.pmean(loss_fn(*args), 'data'); "
+        "f = jax.shard_map(f, mesh=mesh, in_specs=(WHOLE, ROWS, ROWS), out_specs=WHOLE); "
+        "return jax.value_and_grad(f)(variables, X_bt, Y_bt)",
+    ),
+]
+
+
+@pytest.mark.parametrize("name, body", OTHER_WAYS, ids=[name for name, _ in OTHER_WAYS])
+def test_other_ways_to_write_it_are_all_right(name, body, said):
+    source = answering(name, body, STARTER + "WHOLE, ROWS = PartitionSpec(), PartitionSpec('data')")
+    assert said(source, name).endswith("1 of 1 right")
+
+
+def test_a_step_that_donates_its_state_is_all_right(said):
+    source = edited('"recipe"))', '"recipe"), donate_argnames="state")')
+    assert said(source, "jitted_step").endswith("1 of 1 right")
+
+
+@pytest.mark.parametrize("slip", SLIPS, ids=[f"{slip.exercise}: {slip.edits[0]}" for slip in SLIPS])
+def test_each_slip_gets_its_own_sentence(slip, said):
+    output = said(f"{ANSWERS}\n{with_slip(slip)}", slip.exercise)
+    assert output.endswith(f"{slip.sentence} 0 of 1 right")
+
+
+def test_a_slip_is_known_however_it_is_written(said):
+    body = "S = Q_bhtk @ K_bhsk.mT / Q_bhtk.shape[3] ** 0.5; "
+    body += "return jax.nn.softmax(S + jnp.triu(jnp.full(S.shape, -1e9), 2)) @ V_bhsk"
+    output = said(answering("attention", body), "gelu", "attention")
+    assert_shows(output, blocks(PAGE, "text")[0])
+
+
+@pytest.mark.parametrize(
+    "name, old, new, line, hint",
+    [
+        ("gelu", "1 + jnp.tanh(U)", "1 + np.tanh(U)", "np.tanh(U)", "Use jnp here"),
+        ("gelu", "1 + jnp.tanh(U)", "1 + tanh(U)", "+ tanh(U)", "NameError"),
+        ("gelu", "    U = ", "    X[0] = 0; U = ", "X[0] = 0", "A.at[i].set(x)"),
+        ("adamw", "jnp.minimum(1,", "min(1,", "shrink = min(1,", "jnp.minimum"),
+        (
+            "cross_entropy",
+            "    return jnp.where(Y",
+            "    Y_bt[Y_bt > 0]; return jnp.where(Y",
+            "Y_bt[",
+            "A[mask]",
+        ),
+        (
+            "draw",
+            "return logits_v.argmax()",
+            "return int(logits_v.argmax())",
+            "int(",
+            "Keep it an array",
+        ),
+        (
+            "gradient",
+            "(loss_of)(cx.variables)",
+            "(loss_of)(cx)",
+            "(loss_of)(cx)",
+            "pass cx.variables",
+        ),
+        ("gradient", "Y_bt).sum() /", "Y_bt) /", "value_and_grad", "one number"),
+        ("jitted_step", '"loss_fn", "recipe"', '"loss_fn",', "TypeError", "static_argnames"),
+        ("jitted_step", '"loss_fn", ', '"state", "loss_fn", ', "Error", "named as static"),
+        (
+            "cached_attention",
+            "jnp.arange(S) <= position",
+            "jnp.arange(S) <= jnp.arange(S)[: position + 1].max()",
+            "[: position + 1]",
+            "Keep all the slots",
+        ),
+    ],
+)
+def test_an_error_shows_the_learners_line_and_no_other(name, old, new, line, hint, said):
+    output = said(edited(old, new), name)
+    assert line in output and hint in output
+    assert set(re.findall(r"\w+\.py\b", output)) <= {"mine.py"}
+
+
+@pytest.mark.parametrize("last_line", ["def f(:", "import nothing", "raise SystemExit(0)"])
+def test_an_error_outside_the_functions_shows_its_line(last_line, capsys):
+    Path("mine.py").write_text(f"{ANSWERS}{last_line}\n")
+    with pytest.raises(SystemExit, match="1"):
+        check.main(["mine.py"])
+    output = capsys.readouterr().out
+    assert f"line {len(ANSWERS.splitlines()) + 1}" in output and last_line in output
+
+
+@pytest.mark.parametrize(
+    "name, body, expected",
+    [
+        ("gelu", "jax.nn.gelu(X)", "Is a `return` missing?"),
+        ("gelu", "return jax.nn.gelu(X).T", "has the shape (18, 5, 2), and should have (2, 5, 18)"),
+        ("gelu", "return jax.lax.stop_gradient(jax.nn.gelu(X))", "the gradient by its inputs"),
+        ("dense_backward", "return X_bti", "returns an array, and should return dX, dweight"),
+        ("gelu_backward", "return jax.vjp(gelu, X)[1](dY)[0]", "It uses jax.vjp"),
+        ("adamw", "grads['bias'] = -grads['bias']", "changes a dict that it was given"),
+        ("unembed", "return cx.get_variable('head', (3,))", "has 'head', which does not belong"),
+    ],
+)
+def test_other_mistakes_are_described(name, body, expected, said):
+    assert expected in said(answering(name, body), name)
+
+
+def test_an_unknown_mistake_shows_a_tiny_input_and_both_results(said):
+    output = said(answering("gelu", "return X + 1"), "gelu")
+    X = np.array(ast.literal_eval(re.search(r"X = (\[.*?\]\]\])", output)[1]))
+    yours, right = re.search(r"\[0, 0, :\] \[(.*?)\] \[(.*?)\]", output).groups()
+    assert X.size <= 24
+    test_transformer.close(np.float64(yours.split()), X[0, 0] + 1)
+    test_transformer.close(np.float64(right.split()), jax.nn.gelu(X[0, 0]))
+
+
+def test_an_earlier_function_is_blamed_only_by_those_that_call_it(said):
+    output = said(edited("X**3)\n    return", "X**2)\n    return"), "attn", "block")
+    assert "attn right block wrong (it needs gelu) gelu is wrong. The second term" in output
+    output = said(answering("gelu", "raise NotImplementedError"), "mlp")
+    assert "mlp to do (it needs gelu)" in output
+
+
+def test_the_first_call_of_each_function_has_numbers(said, monkeypatch):
+    first = {}
+
+    def stop():
+        frame = sys._getframe(1)
+        leaves = jax.tree.leaves(dict(frame.f_locals))
+        first.setdefault(frame.f_code.co_name, [isinstance(A, jax.core.Tracer) for A in leaves])
+        raise NotImplementedError
+
+    monkeypatch.setattr(sys, "breakpointhook", stop)
+    source = STARTER.replace("    raise NotImplementedError", "    breakpoint()")
+    said(source.replace("def jitted_step", "@jax.jit\ndef jitted_step"), *RETURNS)
+    assert list(first) == list(RETURNS) and not any(map(any, first.values()))
+
+
+def ending(stage):
+    shutil.copy(FOLDER / "answers.py", "mine.py")
+    return finish(start(FOLDER / "run.py", f"mine.py {stage}"))[0]
+
+
+def assert_both_learn_alike(output):
+    losses = np.float64(re.findall(r"(?m)^ *\d+ +(\S+) +(\S+)$", output))
+    assert len(losses) == 7 and losses[-1, 0] < losses[0, 0] - 2
+    np.testing.assert_allclose(losses[:, 0], losses[:, 1], atol=2e-3)
+
+
+def test_stage_1_ends_with_openais_weights():
+    assert_shows(ending(1), blocks(PAGE, "text")[1])
+
+
+def test_stage_2_ends_with_the_plays():
+    losses, sample = ending(2).split("ROMEO.", 1)
+    words, known = (re.findall("[a-z]+", text) for text in (sample, PLAYS))
+    assert float(losses.split()[-1]) < 2 and sum(word in known for word in words) > len(words) / 2
+
+
+def test_stage_3_ends_with_the_same_losses():
+    assert_both_learn_alike(ending(3))
+
+
+def test_stage_4_ends_with_the_same_losses_and_text_and_eight_masks():
+    output = ending(4)
+    assert_both_learn_alike(output)
+    plain, cached = re.findall(r"cache: +(.*?) *\n", output)
+    assert plain == cached and len(set(re.findall(r"[#.]{40}", output))) == 8
+
+
+def test_the_page_is_short_and_its_snippet_runs(capsys):
+    assert len((ROOT / PAGE).read_text().splitlines()) <= 100
+    exec(STARTER + inspect.getsource(answers.norm) + blocks(PAGE, "python")[0], {})
+    assert "ln_f.weight" in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""What check.py is made of. It gives the answers away, so read it after the exercises."""
