@@ -159,6 +159,7 @@ def gradient(cx: Context, X_bt: Array, Y_bt: Array) -> tuple[Array, Variables]:
     """Return the loss, and its gradient: a dict with the names and shapes of cx.variables.
 
     The loss is the mean `cross_entropy` of `transformer`, over the positions that have a target.
+    To be quick, the checker puts a tiny model in the place of your `transformer` here.
 
     `jax.value_and_grad(f)` makes a new function. Called with x, it returns f(x) and the gradient
     by x, which can be an array or a dict of them, but not a Context. So define an f that takes

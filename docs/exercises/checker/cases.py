@@ -113,7 +113,7 @@ class Cases:
         return self.rng.normal(0, 1.2, shape).round(1).astype(np.float32)
 
     def _layer(self, scope: str, X: np.ndarray, *more: Any) -> Iterator[Case]:
-        """For a function that has variables. Its last case suits any input of X's shape."""
+        """For a function that has variables."""
         everything = _variables(self.config)
         variables = {name: W for name, W in everything.items() if name.startswith(scope)}
         other = replace(self.config, n_layer=3, init_std=0.5)
@@ -125,6 +125,8 @@ class Cases:
         if X.dtype == np.float32:
             yield Case("for tiny inputs", [cx, X / 1000, *more])
             yield Case("for large inputs", [cx, X * 100, *more], tolerance=2e-4)
+        if not scope:  # a second block would only double the time to compile
+            cx = replace(cx, config=replace(self.config, n_layer=1))
         yield Case("under jit and grad", [cx, X, *more], probes.differentiated, 1e-4)
 
     def gelu(self) -> Iterator[Case]:
@@ -199,13 +201,13 @@ class Cases:
         )
 
     def gradient(self) -> Iterator[Case]:
-        config = replace(self.config, n_layer=1)
-        cx = Context(config, _variables(config))
-        yield Case("", [cx, self.X_bt, self.Y_bt], tolerance=1e-4)
-        yield Case("for a target of 0", [cx, self.X_bt, self.with_zero_bt], tolerance=1e-4)
+        cx = Context(self.config, self._weights())
+        plain = partial(probes.on_one_table, probes.plain)
+        yield Case("", [cx, self.X_bt, self.Y_bt], plain)
+        yield Case("for a target of 0", [cx, self.X_bt, self.with_zero_bt], plain)
         args = [cx, self.X_bt, self.with_gaps_bt]
-        yield Case("where there is no target", args, tolerance=1e-4)
-        yield Case("under jit", args, probes.jitted, 1e-4)
+        yield Case("where there is no target", args, plain)
+        yield Case("under jit", args, partial(probes.on_one_table, probes.jitted))
 
     def _weights(self, scale: float = 1) -> Variables:
         return {"table": scale * self.normal(self.V, self.V), "bias": scale * self.normal(self.V)}

@@ -1,8 +1,10 @@
 """Ways to call a function. Each gives its result, or else some Facts about what it did."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +70,17 @@ def with_jit_off(function: Function, *args: Any) -> Any:
 def jitted(function: Function, *args: Any) -> Any:
     arrays, put_together = _taken_apart(args)
     return jax.jit(lambda arrays: function(*put_together(arrays)))(arrays)
+
+
+def on_one_table(probe: Function, gradient: Function, *args: Any) -> Any:
+    """With a stand-in for `transformer`, whose gradient would take seconds without jit."""
+
+    def transformer(cx: Context, X_bt: Array) -> Array:
+        V = cx.config.n_vocab
+        return cx.get_variable("table", (V, V))[X_bt] + cx.get_variable("bias", (V,))
+
+    with patch.dict(inspect.unwrap(gradient).__globals__, transformer=transformer):
+        return probe(gradient, *args)
 
 
 def differentiated(function: Function, *args: Any) -> Facts:
