@@ -146,12 +146,13 @@ def on_devices(mine: Any) -> None:
         logits_v, cache = decode_step(variables, cache, cached[-1], position)
         cached.append(int(mine.draw(key, logits_v, 0.8, 10)))
         plain.append(int(mine.draw(key, logits_after(variables, plain), 0.8, 10)))
-    print("\nwith no cache:", bytes(plain))
-    print("with a cache: ", bytes(cached), "\n")
+    print("\nwith no cache:", repr(bytes(plain).decode()))
+    print("with a cache: ", repr(bytes(cached).decode()))
 
     dropped_bd = mine.device_dropout(jax.random.key(0), jnp.ones((mesh.size, 40)), 0.25, mesh)
+    print("\ndropout, with # for kept and . for zeroed:")
     for device, row_d in enumerate(np.asarray(dropped_bd)):
-        print(f"dropout on device {device}: ", "".join(np.where(row_d, "#", ".")))
+        print(f"device {device}: ", "".join(np.where(row_d, "#", ".")))
 
 
 ENDINGS = {"1": speak, "2": learn, "3": by_hand, "4": on_devices}

@@ -2,9 +2,13 @@
 
     python docs/exercises/check.py mine.py
 
-`jnp` works like `np`, but its arrays never change: `A.at[i].set(x)` gives a new one. Compute with
-`jnp`, and put no Python `if` on an array's value, so that JAX can differentiate and compile your
-code. An `if` on a shape or a setting is fine. An array's name ends in its axes:
+`jnp` works like `np`. Three rules let JAX differentiate and compile what you write with it:
+
+    Arrays never change. In place of `A[i] = x`, with any index, write `A = A.at[i].set(x)`.
+    No shape may depend on a value. In place of `A[mask]`, write `jnp.where(mask, A, other)`.
+    No Python `if` may depend on an array's value. On a shape or a setting, it is fine.
+
+An array's name ends in its axes:
 
     b  row of the batch                  d  width of the model       v  vocabulary
     t  position of a token (a query)     h  attention head           f  width of the MLP, 4 d
@@ -29,6 +33,7 @@ from jax_transformer import Config, Context, Recipe, TrainState, Variables, lear
 #
 #   cx.get_variable(name, shape, mean=0.0, std=0.0)
 #       gives a variable. The model's first call creates it, from a normal distribution.
+#       With a std of 0, every entry is the mean. Asking again gives the same variable.
 #   cx.scope("mlp")
 #       gives a context that puts "mlp." before each name. Pass one to each layer that you call.
 #   cx.config
@@ -179,7 +184,7 @@ def adamw(state: TrainState, grads: Variables, recipe: Recipe) -> tuple[TrainSta
         grad_norm = the root of the sum of the squares of all entries of all gradients
 
     If grad_norm is above recipe.clip, scale all gradients by clip / grad_norm. `jnp.minimum` can
-    do that with no `if`. Then, for each variable W with its gradient G, and recipe's betas:
+    do that with no `if`. Then, with recipe.beta1 and recipe.beta2, for each W and its gradient G:
 
         mean = beta1 mean + (1 - beta1) G
         square = beta2 square + (1 - beta2) G^2
@@ -196,8 +201,8 @@ def draw(key: Array, logits_v: Array, temperature: float, top_k: int) -> Array:
     """Choose a token, and return its id as a JAX integer of shape ().
 
     With a temperature of 0, take the likeliest. Otherwise draw with the probabilities
-    softmax(logits / temperature). If top_k is above 0, only the top_k likeliest can be drawn.
-    temperature and top_k are Python numbers, so `if` works on them.
+    softmax(logits / temperature). If top_k is above 0, only the top_k likeliest can be drawn;
+    `jnp.sort` helps to find them. temperature and top_k are Python numbers, so `if` works on them.
 
     JAX has no hidden generator: a random function takes a `key`, and the same key gives the same
     result. `jax.random.categorical(key, logits)` draws an index from softmax(logits).
@@ -212,6 +217,8 @@ def draw(key: Array, logits_v: Array, temperature: float, top_k: int) -> Array:
 #
 #   - The chain rule: if y comes from x, then dx = dy * (the slope of y by x).
 #   - If x was used in several places, dx is the sum over them. Broadcasting is such a use.
+#
+# `jax.nn.softmax(A, axis=-1)` is a softmax that is safe for large inputs.
 
 
 def dense_backward(X_bti: Array, weight_io: Array, dY_bto: Array) -> tuple[Array, Array, Array]:
@@ -284,7 +291,9 @@ def embedding_backward(
 # jax.jit runs a function once on tracers, which are arrays with a shape but no numbers. It compiles
 # what it saw, and later calls with the same shapes skip Python. So no shape may depend on a value.
 
-LossFn = Callable[[Variables, Array, Array], Array]  # loss_fn(variables, X_bt, Y_bt) is one number
+# A loss_fn(variables, X_bt, Y_bt) gives one number. `jax.value_and_grad(loss_fn)` takes the same
+# three arguments, and its gradient is by the first.
+LossFn = Callable[[Variables, Array, Array], Array]
 
 
 def jitted_step(
@@ -292,9 +301,10 @@ def jitted_step(
 ) -> tuple[TrainState, Array]:
     """Take the gradient of `loss_fn` and call `adamw`. Return the new state, and that loss.
 
-    It must be compiled, and only once. Put `@partial(jax.jit, static_argnames=(...))` on the line
-    above `def`. Name there, as strings, the arguments that are not arrays or nests of arrays: they
-    stay ordinary Python values. A TrainState is such a nest, and a Recipe is not.
+    The first call must compile it, and later ones must not. For that, put
+    `@partial(jax.jit, static_argnames=(...))` on the line above `def`. Name there, as strings, the
+    arguments that are to stay ordinary Python values. Those are all but arrays, and tuples and
+    dicts of arrays. A TrainState is such a tuple, and a Recipe is not.
     """
     raise NotImplementedError
 
@@ -342,9 +352,10 @@ def parallel_gradient(
     """Return the loss and its gradient, as one device would get them, but with `jax.shard_map`.
 
     Each device has all the variables, and takes the gradient on its share of the rows. `loss_fn`
-    is a mean, and all rows count alike. `jax.lax.pmean(x, "data")` averages x over the devices.
+    is a mean, and all rows count alike. `jax.lax.pmean(x, "data")` averages x, an array or a dict
+    of them, over the devices.
 
-    Pass check_vma=False to shard_map. Then devices exchange only what you tell them to. Without
-    it, JAX itself sums the devices' gradients by an argument that they all share.
+    Pass check_vma=False to shard_map, so that devices exchange only what you tell them to.
+    Otherwise JAX would already have summed their gradients, and yours would be 8 times too large.
     """
     raise NotImplementedError
