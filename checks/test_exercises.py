@@ -240,10 +240,10 @@ def test_an_error_outside_the_functions_shows_its_line(last_line, capsys):
     [
         ("gelu", "jax.nn.gelu(X)", "Is a `return` missing?"),
         ("gelu", "return jax.nn.gelu(X).T", "has the shape (18, 5, 2), and should have (2, 5, 18)"),
-        ("gelu", "return jax.lax.stop_gradient(jax.nn.gelu(X))", "the gradient by its inputs"),
+        ("gelu", "return jax.lax.stop_gradient(jax.nn.gelu(X))", "the gradient by argument 1"),
         ("dense_backward", "return X_bti", "returns an array, and should return dX, dweight"),
         ("gelu_backward", "return jax.vjp(gelu, X)[1](dY)[0]", "It uses jax.vjp"),
-        ("adamw", "grads['bias'] = -grads['bias']", "changes a dict that it was given"),
+        ("adamw", "grads['ln_f.bias'] = -grads['ln_f.bias']", "changes a dict that it was given"),
         ("unembed", "return cx.get_variable('head', (3,))", "has 'head', which does not belong"),
     ],
 )

@@ -202,7 +202,8 @@ def draw(key: Array, logits_v: Array, temperature: float, top_k: int) -> Array:
 
     With a temperature of 0, take the likeliest. Otherwise draw with the probabilities
     softmax(logits / temperature). If top_k is above 0, only the top_k likeliest can be drawn;
-    `jnp.sort` helps to find them. temperature and top_k are Python numbers, so `if` works on them.
+    `jnp.sort` helps to find them. top_k is at most v. It and the temperature are Python numbers,
+    so `if` works on them.
 
     JAX has no hidden generator: a random function takes a `key`, and the same key gives the same
     result. `jax.random.categorical(key, logits)` draws an index from softmax(logits).
@@ -324,7 +325,7 @@ def cached_attention(
     raise NotImplementedError
 
 
-# A mesh is a list of devices. Ours has 8, simulated on your CPU, along one axis named "data".
+# A mesh is a list of devices. Ours has up to 8, simulated on your CPU, along one axis named "data".
 #
 #   jax.shard_map(f, mesh=mesh, in_specs=(a spec for each argument), out_specs=a spec)
 #

@@ -88,7 +88,7 @@ def _variables(config: Config) -> Variables:
 
 
 def _bigram_loss(variables: Variables, X_bt: Array, Y_bt: Array) -> Array:
-    return answers.cross_entropy(variables["table"][X_bt] + variables["bias"], Y_bt).mean()
+    return answers.cross_entropy(probes.one_table(variables, X_bt), Y_bt).mean()
 
 
 class Cases:
@@ -117,11 +117,12 @@ class Cases:
         everything = _variables(self.config)
         variables = {name: W for name, W in everything.items() if name.startswith(scope)}
         other = replace(self.config, n_layer=3, init_std=0.5)
-        yield Case(
-            "in the variables that it makes", [Context(other, {}, 0, scope), X, *more], probes.made
-        )
+        when = "in the variables that it makes (here init_std is 0.5, and n_layer is 3)"
+        yield Case(when, [Context(other, {}, 0, scope), X, *more], probes.made)
         cx = Context(self.config, variables, path=scope)
         yield Case("", [cx, X, *more])
+        if scope.endswith(("attn.", "mlp.", "ln_f.")):
+            yield Case("for a batch of one token", [cx, X[:1, :1], *more])
         if X.dtype == np.float32:
             yield Case("for tiny inputs", [cx, X / 1000, *more])
             yield Case("for large inputs", [cx, X * 100, *more], tolerance=2e-4)
@@ -139,7 +140,8 @@ class Cases:
 
     def norm(self) -> Iterator[Case]:
         yield from self._layer("ln_f.", self.X_btd)
-        yield from list(self._layer("ln_f.", self.X_btd[:1, :1]))[1:2]
+        *_, last = self._layer("ln_f.", np.ones_like(self.X_btd))
+        yield replace(last, when="under grad, where a position's numbers are all equal")
 
     def dense(self) -> Iterator[Case]:
         yield from self._layer("h.0.attn.c_attn.", self.X_btd, 3 * self.D)
@@ -176,7 +178,9 @@ class Cases:
         yield from (first, *rest)
 
     def transformer(self) -> Iterator[Case]:
-        return self._layer("", self.X_bt)
+        yield from self._layer("", self.X_bt)
+        deep = Context(replace(self.config, n_layer=12, init_std=0.2), seed=0)
+        yield Case("with 12 blocks", [deep, self.X_bt], tolerance=1e-4)
 
     def _targets(self, *more: Any) -> Iterator[Case]:
         logits_btv = self.logits_btv
@@ -207,10 +211,14 @@ class Cases:
         yield Case("for a target of 0", [cx, self.X_bt, self.with_zero_bt], plain)
         args = [cx, self.X_bt, self.with_gaps_bt]
         yield Case("where there is no target", args, plain)
+        table = {"wte.weight": 99 * np.eye(self.V, dtype="f"), "ln_f.weight": np.ones(self.V, "f")}
+        sure = Context(self.config, cx.variables | table)
+        yield Case("where some surprises are 0", [sure, self.X_bt, self.X_bt // 2], plain)
         yield Case("under jit", args, partial(probes.on_one_table, probes.jitted))
 
     def _weights(self, scale: float = 1) -> Variables:
-        return {"table": scale * self.normal(self.V, self.V), "bias": scale * self.normal(self.V)}
+        shapes = {"wte.weight": (self.V, self.V), "ln_f.weight": (self.V,), "ln_f.bias": (self.V,)}
+        return {name: scale * self.normal(*shape) for name, shape in shapes.items()}
 
     def _state(self) -> tuple[TrainState, Recipe]:
         square = jax.tree.map(lambda A: abs(A) + 0.125, self._weights())
@@ -235,6 +243,7 @@ class Cases:
         yield often("at a temperature of 0.5", [key, logits_v, 0.5, 0])
         yield often("with top_k=3", [key, logits_v, 2.0, 3])
         yield often("for logits far below 0", [key, np.roll(logits_v, 3) - 200, 1.0, 2])
+        yield often("with top_k=1", [key, logits_v, 2.0, 1])
         yield often("with top_k=6", [key, logits_v, 2.0, 6])
         yield often("at a temperature of 0", [key, logits_v / 10**6, 0.0, 2])
         yield Case("under jit", [key, logits_v, 1.0, 1], probes.jitted)
@@ -288,6 +297,8 @@ class Cases:
             yield Case(f"at position {position}", [*new, cache, np.int32(position)])
         large = [new[0] * 100, *new[1:], cache, np.int32(2)]
         yield Case("for scores in the hundreds", large, tolerance=2e-4)
+        rubbish = tuple(np.where(np.arange(self.T)[:, None] > 0, 1e5 * A, A) for A in cache)
+        yield Case("for huge rubbish", [*new, rubbish, np.int32(1)])
         yield Case("under jit", [*new, cache, np.int32(1)], probes.jitted)
 
     def device_dropout(self) -> Iterator[Case]:
@@ -301,7 +312,8 @@ class Cases:
         args = [self._weights(), X_bt, Y_bt, _bigram_loss, tpu_utils.make_mesh()]
         yield Case("", args)
         yield Case("in how it shares the work", args, probes.rows_of_a_device)
-        yield Case("under jit", args, probes.jitted)
+        args = [*args[:-1], tpu_utils.make_mesh(jax.devices()[:4])]
+        yield Case("under jit, on a mesh of 4 devices", args, probes.jitted)
 
 
 @cache

@@ -32,6 +32,10 @@ def _table(name: str, yours: np.ndarray, right: np.ndarray, is_off: np.ndarray) 
         lines.append([f"[{place}]", *(f"[{text}]" for text in numbers)])
     widths = [max(len(line[column]) for line in lines) for column in (0, 1)]
     rows = [f"  {place:{widths[0]}}  {a:{widths[1]}}  {b}" for place, a, b in lines]
+    if np.isnan(yours).any():
+        rows.append(
+            "A NaN comes from 0 / 0, inf / inf or inf - inf. Does an exp overflow or give 0?"
+        )
     return "\n".join([f"{name} differs in {is_off.sum()} of {is_off.size} entries:", *rows])
 
 
@@ -67,7 +71,7 @@ def _of_anything(name: str, yours: Any, right: Any, tolerance: float) -> Iterato
             yield from _of_anything(f"{name}[{i}]", yours[i], wanted, tolerance)
     elif isinstance(right, str):
         if yours != right:
-            yield f"{name} starts with {yours}, and should have {right}."
+            yield f"{name} is made with\n  {yours}\nand should be made with\n  {right}"
     elif isinstance(right, _ARRAYS) and isinstance(yours, _ARRAYS):
         yield from _of_arrays(name, np.asarray(yours), np.asarray(right), tolerance)
     else:
@@ -91,7 +95,7 @@ def difference(names: list[str], yours: Any, right: Any, tolerance: float) -> st
 
 def _inputs(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, Context):
-        if len(value.variables) > 2:
+        if len(value.variables) > 3:
             yield f"{name} has {len(value.variables)} random variables"
         else:
             yield from _inputs(f"{name}.variables", value.variables)
@@ -107,7 +111,7 @@ def _inputs(name: str, value: Any) -> Iterator[str]:
     elif isinstance(value, np.ndarray) and value.size > 64:
         yield f"{name} has the shape {value.shape}"
     elif isinstance(value, np.ndarray):
-        text = np.array2string(value, separator=", ", formatter={"all": "{:.4g}".format})
+        text = np.array2string(value + 0, separator=", ", formatter={"all": "{:.4g}".format})
         yield f"{name} = {' '.join(text.split())}"
     elif isinstance(value, int | float | np.generic | Config | Recipe):
         yield f"{name} = {value}"

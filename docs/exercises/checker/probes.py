@@ -72,12 +72,16 @@ def jitted(function: Function, *args: Any) -> Any:
     return jax.jit(lambda arrays: function(*put_together(arrays)))(arrays)
 
 
+def one_table(variables: dict[str, Array], X_bt: Array) -> Array:
+    """The logits of a tiny model."""
+    return variables["wte.weight"][X_bt] * variables["ln_f.weight"] + variables["ln_f.bias"]
+
+
 def on_one_table(probe: Function, gradient: Function, *args: Any) -> Any:
     """With a stand-in for `transformer`, whose gradient would take seconds without jit."""
 
     def transformer(cx: Context, X_bt: Array) -> Array:
-        V = cx.config.n_vocab
-        return cx.get_variable("table", (V, V))[X_bt] + cx.get_variable("bias", (V,))
+        return one_table(cx.variables, X_bt)
 
     with patch.dict(inspect.unwrap(gradient).__globals__, transformer=transformer):
         return probe(gradient, *args)
@@ -93,8 +97,10 @@ def differentiated(function: Function, *args: Any) -> Facts:
         return (result * weights).sum(), result
 
     grads, result = jax.jit(jax.grad(total, has_aux=True))(floats, arrays)
-    flat = np.concatenate([np.ravel(G) for G in jax.device_get(grads).values()])
-    return Facts({"the result": result, "the gradient by its inputs and variables": flat})
+    names = []  # one for each leaf, in the order of `_taken_apart`
+    for number, arg in enumerate(args, 1):
+        names += sorted(arg.variables) if isinstance(arg, Context) else [f"argument {number}"]
+    return Facts({"the result": result} | {f"the gradient by {names[i]}": grads[i] for i in grads})
 
 
 def made(function: Function, cx: Context, *args: Any) -> Facts:
@@ -107,7 +113,7 @@ def made(function: Function, cx: Context, *args: Any) -> Facts:
             return super().get_variable(name, shape, mean, std)
 
     function(Recording(cx.config, dict(cx.variables), cx.seed, cx.path), *_copies(args))
-    return Facts({"the variables": found})
+    return Facts({"cx.variables": found})
 
 
 def shares(draw: Function, key: Array, logits_v: np.ndarray, *how: Any) -> Facts:

@@ -55,6 +55,9 @@ norm
     jnp.sqrt(variance_bt1 + 1e-5) => (variance_bt1 + 1e-5)
     It divides by the variance. Divide by its root, to get a variance of 1.
 norm
+    X_btd.var(-1, keepdims=True) => X_btd.std(-1, keepdims=True) ** 2
+    The gradient is NaN, since a std is a root, whose slope at 0 is infinite. Use the variance itself.
+norm
     (-1, keepdims => (1, keepdims
     The mean and variance are taken over the positions, which lets the future leak in. Take them
     over the last axis, d.
@@ -78,7 +81,7 @@ dense
     `residual` changes nothing. It should divide the std by sqrt(2 n_layer).
 dense
     if residual: => if True:
-    The std is made smaller even when `residual` is false.
+    The std is made smaller even when `residual` is false or left out.
 dense
     (2 * cx => (cx
     The std is divided by sqrt(n_layer). Each block adds two outputs, so it is sqrt(2 n_layer).

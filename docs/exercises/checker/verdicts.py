@@ -16,7 +16,7 @@ import answers
 
 from .cases import DISTINCT, RETURNS, TINY, Case, Sizes, cases
 from .differences import difference, inputs
-from .probes import Mistake, differentiated, jitted, made
+from .probes import Mistake, differentiated, jitted
 from .slips import ERRORS, SLIPS, Slip
 
 _AUTOMATIC = {"grad", "value_and_grad", "vjp", "jvp", "linearize", "jacrev", "jacfwd", "jacobian"}
@@ -67,7 +67,7 @@ def _name_the_slip(name: str, index: int, yours: Any) -> str | None:
 def _example(name: str, function: Callable[..., Any], index: int, found: str) -> str:
     """The same case in a size that can be read, if it fails there too."""
     case, tiny = cases(name)[index], cases(name, TINY)[index]
-    if case.probe is made or "differs in" not in found:
+    if not re.search(r"differs in|and should be [-\d]", found):
         return found
     try:
         yours = tiny.probe(function, *tiny.args)
@@ -82,7 +82,7 @@ def _explain(name: str, function: Callable[..., Any], index: int, yours: Any, fo
     sentence = _name_the_slip(name, index, yours)
     if sentence is None:
         return _example(name, function, index, found)
-    return _filled(sentence) if "differs in" in found else f"{_filled(found)}\n{_filled(sentence)}"
+    return _filled(sentence) if "differs in" in found else f"{found}\n{_filled(sentence)}"
 
 
 def _own_frames(error: BaseException, path: str) -> list[traceback.FrameSummary]:
