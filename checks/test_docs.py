@@ -79,7 +79,8 @@ def replay(transcript):
 )
 def test_the_pdb_tour(transcript):
     copy_product("data", "gpt2_extras")
-    Path("tour.py").write_text(*blocks("docs/pdb.md", "python"))
+    for name, source in zip(["tour.py", "back.py"], blocks("docs/pdb.md", "python"), strict=True):
+        Path(name).write_text(source)
     parts, printed = transcript.split("(Pdb) "), replay(transcript)
     assert len(printed) >= len(parts)
     for part, found in zip(parts, printed, strict=False):
