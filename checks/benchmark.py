@@ -20,7 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import product
 from pathlib import Path
 from statistics import NormalDist, median
@@ -243,8 +243,8 @@ def _transformers(_: Path) -> None:
         _compare(f"{work}, tokens/s", partial(_timed, work), partial(theirs, work))
 
 
-def _examples(_: Path) -> None:
-    """distilgpt2 on made-up messages with the lengths of real ones, against transformers."""
+def _examples(_: Path, before: Path | None = None) -> None:
+    """distilgpt2 on made-up messages of real lengths, against transformers or another checkout."""
     rng, words = random.Random(0), "the of and to you call now free see home".split()
     sizes = [math.exp(NormalDist(3.05, 0.6).inv_cdf(i / 160)) for i in range(1, 160)] + [261]
 
@@ -260,12 +260,18 @@ def _examples(_: Path) -> None:
         val.write_text("no\tcall\n")
         flags = "--batch-size 8 --steps 61 --log-every 20"
         ours = f"{flags} --init distilbert/distilgpt2 --template {{1}}:{{0}}"
-        _compare(
-            "examples/s",
-            lambda: examples_a_second(_ours(path, "--val", val, flags=ours)),
-            lambda: examples_a_second(_peer("examples", path, flags=flags)),
-            rounds=2,
-        )
+        for _round in range(2):
+            runs = {"ours": _ours(path, "--val", val, flags=ours)}
+            if before:
+                runs["before"] = _run(before / "jax_transformer.py", path, "--val", val, flags=ours)
+            else:
+                runs["peer"] = _peer("examples", path, flags=flags)
+            speeds = list(map(examples_a_second, runs.values()))
+            for (name, run), speed in zip(runs.items(), speeds, strict=True):
+                print(
+                    f"{name}: {speed:.1f} examples/s, {run.seconds:.0f} s, {run.gigabytes:.1f} GB"
+                )
+            print(f"ratio {speeds[0] / speeds[1]:.2f}", flush=True)
 
 
 def _against(before: Path, text: Path) -> None:
@@ -379,6 +385,10 @@ def _main() -> None:
     if not flags.text.is_file() or set(flags.rows) - set(rows):
         parser.error(f"give a text file, then any of: {', '.join(rows)}")
     if flags.before:
+        rows["examples"] = update_wrapper(
+            partial(_examples, before=flags.before.resolve()), _examples
+        )
+    if flags.before and not flags.rows:
         _against(flags.before.resolve(), flags.text.resolve())
     for name in flags.rows or ([] if flags.before else rows):
         print(f"# {name}: {rows[name].__doc__}", flush=True)

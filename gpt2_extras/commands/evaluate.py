@@ -12,7 +12,7 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson
-from ..model.shortcuts import check_shortcuts
+from ..model.shortcuts import can_skip_logits, check_shortcuts
 from ..run import report, start
 from ..run.scores import Scored, Scorer, Total
 from ..run.settings import Flags, TemplateFlag, fill
@@ -91,13 +91,15 @@ def _score_text(scorer: Scorer, corpus: Corpus, how: Scoring) -> str:
     return f"{_loss(nats)}  {per_byte}  ({len(corpus):,} tokens)"
 
 
-def _score_examples(scorer: Scorer, examples: Examples, tokenizer: Tokenizer, how: Scoring) -> str:
+def _score_examples(
+    scorer: Scorer, examples: Examples, tokenizer: Tokenizer, how: Scoring, room: int
+) -> str:
     if how.per_token:
         say("example\tposition\tid\ttoken\tnats")
     numbers = examples.entries["number"]
     place = (lambda row, t: f"{numbers[row]}\t{t}") if how.per_token else None
     in_order = examples if how.per_token else examples.sorted_by("length")
-    total = _add_up(scorer.examples(in_order), tokenizer, place)
+    total = _add_up(scorer.examples(in_order, room), tokenizer, place)
     right = report.answers(total.entry(examples) | {"left_out": examples.left_out})
     return f"{_loss(total.loss)}  {right.replace(';', f'; {total.targets:,} targets;', 1)}"
 
@@ -130,11 +132,14 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     start.require_agreement(asdict(config) | {"the text": fingerprint} | asdict(how))
     mesh = tpu_utils.make_mesh()
     check_shortcuts(lesson, config, "blocks")
+    room = data.usual_room() if isinstance(data, Examples) and not using.debug else 0
+    if room and not can_skip_logits(lesson, config):
+        room = 0
     scorer = Scorer(lesson, config, tpu_utils.replicate(variables, mesh), mesh)
     del variables  # the host's copy
     with using.watching(lesson):
         if isinstance(data, Corpus):
             summary = _score_text(scorer, data, how)
         else:
-            summary = _score_examples(scorer, data, tokenizer, how)
+            summary = _score_examples(scorer, data, tokenizer, how, room)
     (warn if how.per_token else say)(summary)  # a table on stdout holds nothing else

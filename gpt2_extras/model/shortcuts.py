@@ -5,18 +5,21 @@ import os
 import zlib
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from inspect import signature
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import tpu_utils
 
 from .. import Lesson
 from ..system import chips, hosts
-from ..system.console import alert
+from ..system.console import alert, warn
 from ..system.debugger import swapped, unwatched
+from .answers_only import narrowed, with_positions
 from .likeness import MISFITS, made_up
 
 _AS_RELEASED = 0x4DA3B3BA  # the `_checksum` of jax_transformer.py, which the tests show to pass
@@ -36,6 +39,7 @@ def _is_remark(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+@cache
 def _checksum(source: bytes) -> int:
     """Of the code alone, so that comments, docstrings and line breaks do not count as edits."""
     with suppress(SyntaxError):  # the file may be in the middle of an edit
@@ -75,6 +79,25 @@ def _parts(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool, cut
     return 50 * (value["loss"] if isinstance(value, dict) else value)
 
 
+def _answers(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
+    """The losses and surprises of short answers. Other positions are dropped, or else made huge."""
+    X_bt = np.stack([ids[:32], ids[:32] // 8])
+    from_end_t = np.arange(X_bt.shape[1])[::-1]
+    Y_bt = np.where([from_end_t < 2, from_end_t == 2], X_bt[::-1], -1)
+    position_ba = with_positions((X_bt, Y_bt), 2)[2]
+
+    def magnify(path: str, X: Any) -> Any:
+        return X * np.where(Y_bt < 0, 1000, 1)[..., None] if path == "final" else X
+
+    def measure(W: Any) -> Any:
+        cx = lesson.VariableContext(config, W, watch=magnify)
+        cx, Y_ba = narrowed(cx, Y_bt, position_ba) if fast else (cx, jnp.asarray(Y_bt))
+        losses = jax.tree.leaves(lesson.loss(cx, X_bt, Y_ba))
+        return jnp.hstack([*losses, lesson.surprises(cx, X_bt, Y_ba).sum(1)])
+
+    return jax.jit(measure)(W)
+
+
 _PARTS = "a batch cut into parts", "use one device and --accumulate 1, or give a `count`"
 _SHORTCUTS: dict[str, tuple[Any, str, str]] = {  # the trial, its name and how to turn it off
     "blocks": (_blocks, "blocks of queries", "in blocked_attention, set `size = cx.config.n_ctx`"),
@@ -84,35 +107,50 @@ _SHORTCUTS: dict[str, tuple[Any, str, str]] = {  # the trial, its name and how t
 }
 
 
-def _differs(lesson: Lesson, config: Any, trial: Any) -> bool:
+def _differs(lesson: Lesson, config: Any, trial: Any) -> bool | None:
+    """None if the edited model cannot be tried, as it needs sizes of its own."""
     plain = None
     with suppress(*MISFITS):
         config, W, ids = made_up(lesson, replace(config, n_layer=min(config.n_layer, 4)))
         plain = trial(lesson, config, W, ids[:-1], False)
         return not np.allclose(trial(lesson, config, W, ids[:-1], True), plain, 0, 1e-3, True)
-    return plain is not None  # only the shortcut has failed
+    return None if plain is None else True  # only the shortcut has failed
+
+
+def _fails(lesson: Lesson, config: Any, trial: Any, name: str) -> bool | None:
+    """As `_differs`, but the released lesson is spared the trial, and a pass is remembered."""
+    checksum = _checksum(lesson.source)
+    key = zlib.crc32(f"{_AS_RELEASED} {checksum} {name} {config}".encode())
+    passed = hosts.user_cache() / "jax_transformer" / f"passed-{key:08x}"
+    is_as_written = lesson.source and not lesson.is_patched
+    if is_as_written and (checksum == _AS_RELEASED or os.path.exists(passed)):
+        return False
+    with unwatched(), chips.hasty_compiler():
+        differs = _differs(lesson, config, trial)
+    if is_as_written and differs is False:
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return differs
 
 
 def check_shortcuts(lesson: Lesson, config: Any, *names: str) -> None:
-    """Warn of each of these shortcuts that changes the lesson's numbers. A pass is remembered."""
-    checksum = _checksum(lesson.source)
-    if checksum == _AS_RELEASED:
-        return
+    """Warn of each of these shortcuts that changes the lesson's numbers."""
     for name in names:
         trial, what, remedy = _SHORTCUTS[name]
-        key = zlib.crc32(f"{_AS_RELEASED} {checksum} {name} {config}".encode())
-        passed = hosts.user_cache() / "jax_transformer" / f"passed-{key:08x}"
         is_one_block = name == "blocks" and config.n_ctx <= 128
-        if is_one_block or (lesson.source and os.path.exists(passed)):
-            continue
-        with unwatched(), chips.hasty_compiler():
-            differs = _differs(lesson, config, trial)
-        if differs:
+        if not is_one_block and _fails(lesson, config, trial, name):
             if name == "cache" and not hasattr(lesson, "Context"):  # before version 1.3
                 remedy = f"make your edits in a copy of the new jax_transformer.py, and {remedy}"
             problem = f"{lesson.file.name} gives other numbers with {what} than without"
             alert(f"{problem}, so what runs is not what is written; to turn that off, {remedy}")
-            continue
-        with suppress(OSError):
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
+
+
+def can_skip_logits(lesson: Lesson, config: Any) -> bool:
+    """Those of positions with no target. This shortcut is the extras' own, so we turn it off."""
+    if "loss" not in signature(lesson.train).parameters:  # before 1.3, a batch was only X and Y
+        return False
+    is_safe = _fails(lesson, config, _answers, "answers") is False
+    if not is_safe:
+        warn(f"{lesson.file.name} may need logits where there is no target, so it gets them all")
+    return all(hosts.from_all_hosts(is_safe))

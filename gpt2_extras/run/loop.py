@@ -20,6 +20,7 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson, Metrics, TrainState
+from ..model.answers_only import at_answers
 from ..system import chips, debugger, hosts
 from ..system.console import say
 from . import report
@@ -209,6 +210,8 @@ def run(lesson: Lesson, start: Start) -> Outcome:
     with ExitStack() as stack:
         if writer:
             stack.enter_context(closing(writer))
+        if start.material.room:
+            stack.enter_context(debugger.swapped(lesson, loss=at_answers(lesson.loss)))
         if plan.is_debugged:
             stack.enter_context(debugger.plain_training(lesson))
         else:

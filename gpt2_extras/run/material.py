@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import Batch, Config, Lesson
 from ..model import format_1
+from ..model.answers_only import with_positions
 from ..system.console import say
 from ..system.debugger import unwatched
 from ..text.corpus import Corpus, Source
@@ -35,8 +36,11 @@ def each_window_once(lesson: Lesson, config: Config, tokens: Corpus, seed: int) 
     return rows
 
 
-def each_example_once(examples: Examples, seed: int, batch_size: int) -> Rows:
-    """Every pass over the examples has its own shuffle. A batch is about as wide as its longest."""
+def each_example_once(examples: Examples, seed: int, batch_size: int, room: int = 0) -> Rows:
+    """Every pass over the examples has its own shuffle. A batch is about as wide as its longest.
+
+    If its answers fit in `room` positions, it says where. So a width has two shapes at most.
+    """
     n, width = len(examples), examples.width
 
     @lru_cache(2)
@@ -46,7 +50,10 @@ def each_example_once(examples: Examples, seed: int, batch_size: int) -> Rows:
     def rows(row_b: np.ndarray) -> Batch:
         first = int(row_b[0]) // batch_size * batch_size  # other hosts' rows count for the width
         index_b = np.array([order(row // n)[row % n] for row in range(first, first + batch_size)])
-        return examples.rows(index_b[row_b - first], examples[index_b].padded(width))
+        chosen = examples[index_b]
+        padded = chosen.padded(width)
+        batch = examples.rows(index_b[row_b - first], padded)
+        return with_positions(batch, room) if chosen.gains_by(room, padded) else batch
 
     return rows
 
@@ -68,6 +75,8 @@ def _capped(scored: int, whole: int) -> str:
 
 class Text:
     """Rows are windows of one long row of tokens."""
+
+    room = 0  # see Task
 
     def __init__(self, plan: Plan) -> None:
         options, n_ctx = plan.options, plan.config.n_ctx
@@ -120,6 +129,9 @@ class Task:
         self.tokens_a_row = self.train.n_tokens / len(self.train) - 1  # without padding
         self._left_out = self.train.left_out + (val.left_out if plan.sources.val else 0)
         self.tokens_a_pass = self.width * len(self.train)
+        self.room = self.train.usual_room()  # positions of a row that get logits; 0 is all
+        if not self.train[self.train.targets <= self.room].gains_by(self.room, self.train.width):
+            self.room = 0
 
     @staticmethod
     def _read(plan: Plan, sources: list[Source]) -> Examples:
@@ -132,6 +144,8 @@ class Task:
         say(f"examples: {sizes}{_capped(len(self.val), self._whole)}")
         prompt, answer = (plan.tokenizer.decode(ids) for ids in self.train.prompt_and_answer(0))
         say(f"the first is to answer {prompt[-200:]!r} with {answer[:200]!r}, and then to end")
+        if self.room:
+            say("logits are computed only around the answers, which changes no loss")
 
     def leak(self, plan: Plan) -> str:
         template, tokenizer = Template(plan.options.template), plan.tokenizer
@@ -141,12 +155,12 @@ class Task:
         return whole or leak_warning(seen, "prompts were", remedy)
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
-        return each_example_once(self.train, plan.recipe.seed, plan.recipe.batch_size)
+        return each_example_once(self.train, plan.recipe.seed, plan.recipe.batch_size, self.room)
 
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
         total = Total()
         with unwatched() if plan.is_debugged else nullcontext():  # it is compiled: no numbers show
-            for scored in scorer.examples(self.val.sorted_by("length")):
+            for scored in scorer.examples(self.val.sorted_by("length"), self.room):
                 total.add(scored)
         return total.entry(self.val) | {"left_out": self._left_out}
 

@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 import tpu_utils
 
 from .. import Batch, Config, Lesson, Variables
+from ..model.answers_only import narrowed, with_positions
 from ..system.console import progress
 from ..text.corpus import Corpus
 from ..text.examples import Examples
@@ -31,10 +33,17 @@ class Scored:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _measure(lesson: Lesson, config: Config, variables: Variables, batch: Batch) -> Any:
-    X_bt, Y_bt = batch
+    X_bt, Y_bt, *positions = batch
     cx = lesson.VariableContext(config, variables, shortcuts=lesson.Shortcuts(blocked=True))
-    likeliest_bt = lesson.transformer(cx, X_bt).argmax(-1)  # the compiler runs the model only once
-    return Y_bt, lesson.surprises(cx, X_bt, Y_bt), (likeliest_bt != Y_bt) & (Y_bt >= 0)
+    cx, Y_ba = narrowed(cx, Y_bt, *positions) if positions else (cx, Y_bt)
+    likeliest_ba = lesson.transformer(cx, X_bt).argmax(-1)  # the compiler runs the model only once
+    results = lesson.surprises(cx, X_bt, Y_ba), (likeliest_ba != Y_ba) & (Y_ba >= 0)
+
+    def widened(A_ba: jax.Array) -> jax.Array:
+        zeros_bt = jnp.zeros(Y_bt.shape, A_ba.dtype)
+        return jnp.put_along_axis(zeros_bt, positions[0], A_ba, axis=1, inplace=False)
+
+    return Y_bt, *(map(widened, results) if positions else results)
 
 
 @dataclass(frozen=True)
@@ -69,15 +78,28 @@ class Scorer:
             results = _measure(self.lesson, self.config, self.variables, batch)
             yield Scored(np.array(numbers), *tpu_utils.to_host(results))
 
-    def examples(self, examples: Examples) -> Iterator[Scored]:
-        """In their order, each batch as narrow as it can be. Narrow batches have more rows."""
-        batches, first, most = list[tuple[Rows, range]](), 0, examples.width
+    def examples(self, examples: Examples, room: int = 0) -> Iterator[Scored]:
+        """In their order, each batch as narrow as it can be. Narrow batches have more rows.
+
+        If a batch's answers fit in `room` positions, only those get logits.
+        """
+
+        def rows(index_b: np.ndarray, width: int, is_narrowed: bool) -> Batch:
+            batch = examples.rows(index_b, width)
+            return with_positions(batch, room) if is_narrowed else batch
+
+        batches: list[tuple[Rows, range]] = []
+        first = 0
+        most = examples.width
         while first < len(examples):
-            width, needed = 0, examples[first : first + 1].padded(most)
+            width = 0
+            needed = examples[first : first + 1].padded(most)
             while needed > width:
-                width, stop = needed, first + self._size(needed)
+                width = needed
+                stop = first + self._size(width)
                 needed = examples[first:stop].padded(most)
-            batches.append((partial(examples.rows, width=width), range(first, stop)))
+            gains = examples[first:stop].gains_by(room, width)
+            batches.append((partial(rows, width=width, is_narrowed=gains), range(first, stop)))
             first = stop
         return self._batches(batches)
 

@@ -18,7 +18,7 @@ from tpu_utils import require
 
 from .. import Lesson, TrainState
 from ..model import config_file, format_1, likeness, model_folder
-from ..model.shortcuts import check_shortcuts
+from ..model.shortcuts import can_skip_logits, check_shortcuts
 from ..model.vocabulary import read_tokenizer
 from ..system import chips, hosts
 from ..system.console import alert, say, warn
@@ -184,6 +184,8 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     parts = ["uneven parts" if options.template else "parts"]
     is_cut = mesh.size * plan.recipe.accumulate > 1
     check_shortcuts(lesson, plan.config, "blocks", "cache", *parts if is_cut else [])
+    if material.room and (plan.is_debugged or not can_skip_logits(lesson, plan.config)):
+        material.room = 0
     report.say_tokens(plan, bool(saved))
     material.say(plan)
     if leak:

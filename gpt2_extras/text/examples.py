@@ -93,6 +93,20 @@ class Examples:
         power = max(32, 1 << (self.width - 1).bit_length())
         return min(most, 3 * power // 4 if 32 < self.width <= 3 * power // 4 else power)
 
+    @property
+    def targets(self) -> np.ndarray:
+        """How many each has."""
+        return self.entries["length"] - self.entries["prompt"]
+
+    def usual_room(self) -> int:
+        """For the targets of nearly any one: a power of two. Rare long answers do not count."""
+        most = int(np.quantile(self.targets, 0.99, method="higher"))
+        return 1 << (most - 1).bit_length()
+
+    def gains_by(self, room: int, width: int) -> bool:
+        """Do the targets of each fit in `room` positions, and is that clearly less than a row?"""
+        return self.targets.max() <= room <= 2 * width // 3
+
     def prompt_and_answer(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         _, start, prompt, length, _ = self.entries[i].tolist()
         return self.ids[start : start + prompt], self.ids[start + prompt : start + length - 1]

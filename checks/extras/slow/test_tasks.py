@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FIXTURES, FLAGS, SHAPE, contents, log_of, refusal, run, write
+from support import FIXTURES, FLAGS, SHAPE, contents, edited, log_of, refusal, run, write
 
 import jax_transformer as jt
 from test_transformer import TINY, close, numpy_surprises, random_variables
@@ -137,3 +137,43 @@ def test_a_run_that_began_before_texts_formed_sets_keeps_its_split():
     for steps in 3, 4:  # the second resumes from a save in the newest format
         output = run(f"set --out run --steps {steps}")
         assert "2,701 tokens to train on" in output and "It leaks" in output
+
+
+MEAN = "return surprise_bt.mean(where=Y_bt >= 0)"
+
+
+@pytest.mark.parametrize(
+    "edit, is_narrowed",
+    [
+        ((MEAN, MEAN), True),
+        ((MEAN, f"{MEAN} + 1e-3 * (logits_btv**2).mean(-1).mean(where=Y_bt >= 0)"), True),
+        ((MEAN, f"{MEAN} + 1e-6 * (logits_btv**2).mean()"), False),
+        ((MEAN, "return surprise_bt.mean()"), False),
+        (
+            ("    logits_btv = jnp.inner(X_btd,", "    logits_btv = jnp.inner(X_btd.cumsum(1),"),
+            False,
+        ),
+    ],
+)
+def test_logits_are_computed_only_for_answers_unless_an_edit_needs_more(
+    edit, is_narrowed, monkeypatch, capsys
+):
+    rows = [f"{'ab' * (i % 5 + 3)}{i},{'yn'[i % 2] * (i % 3 + 1)}" for i in range(120)]
+    write("x.csv", "\n".join(["q,a", *rows, "q,a rare long one"]))
+    mine = edited(
+        edit, ("    is_target_btv =", "    print('targets', Y_bt.shape[1])\n    is_target_btv =")
+    )
+    command = f"x.csv --template {{q}}={{a}} {FLAGS} --n-ctx 20 --steps 15 --lr 0.1"
+    output = run(command, mine)
+    assert ("targets 4\n" in output) == ("only around the answers" in output) == is_narrowed
+    assert ("so it gets them all" in capsys.readouterr().err) != is_narrowed
+    monkeypatch.setattr("gpt2_extras.run.start.can_skip_logits", lambda *args: False)
+    run(f"{command} --out whole", mine)
+    for name in "loss", "val_loss", "val_right":
+        close(*([entry.get(name, 0) for entry in log_of(folder)] for folder in ("run", "whole")))
+
+
+def test_a_loss_that_a_script_puts_in_is_tried_too(monkeypatch):
+    write("x.csv", "q,a\n" + "".join(f"question {i},y\n" for i in range(20)))
+    monkeypatch.setattr(jt, "loss", lambda cx, X_bt, Y_bt: jt.surprises(cx, X_bt, Y_bt).mean())
+    assert "around the answers" not in run(f"x.csv --template {{q}}={{a}} {FLAGS} --steps 1")
