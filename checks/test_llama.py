@@ -101,5 +101,7 @@ def test_smollm2s_ids_are_theirs_also_after_saving():
     sent = jt.Tokenizer(*json.loads(json.dumps(ours.arguments())))  # as to another host
     # AutoTokenizer 5 takes the original for GPT-2's, and ignores its rule for digits.
     theirs = PreTrainedTokenizerFast.from_pretrained(folder), AutoTokenizer.from_pretrained("m")
+    saved = Tokenizer.from_file("m/tokenizer.json")
+    assert [saved.encode(text).ids for text in texts] == expected
     for other in ours, sent, jt.load_model("m")[2], *theirs:
         assert [other.encode(text) for text in texts] == expected, other

@@ -1,6 +1,7 @@
 """--template: records become examples, and only their answers are learnt and scored."""
 
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -34,6 +35,40 @@ def examples(content, template="{line}", name="x.txt", tokenizer=None, n_ctx=64)
 def test_the_answer_is_the_last_field_with_the_space_before_it(template, prompt, answer):
     template = Template(template)
     assert template.fill([{"q": r"{a}\n", "a": "B"}[n] for n in template.names]) == (prompt, answer)
+
+
+@pytest.mark.parametrize("template, spaces", [("{q} {a}", " "), ("{q}  {a}", "  "), ("{q}{a}", "")])
+def test_how_a_cell_ends_does_not_change_the_answer(template, spaces):
+    found = examples("q,a\nfine day ,yes\nwet day,yes\n  ,yes", template, "x.csv")
+    answers = {bytes(found.prompt_and_answer(i)[1].tolist()).decode() for i in range(3)}
+    assert answers == {f"{spaces}yes"} and found.commonest() == 3
+
+
+@pytest.mark.parametrize("after", ["", "<|endoftext|>", r"<|endoftext|>\n"])
+def test_an_answer_has_one_end_token(after):
+    found = examples("a\nb\nb<|endoftext|>", "{a}" + after, "x.csv")
+    assert found.rows(np.arange(2), 3)[1].tolist() == [[98, 256, -1]] * 2
+    assert Template("{q} {a}." + after).last_field(" b.", jt.END_OF_TEXT) == "b"
+
+
+def test_the_hint_for_a_chat_leads_to_its_last_two_turns(model):
+    roles = "system", "user", "assistant"
+    write("x.jsonl", json.dumps({"messages": [{"role": r, "content": r[0]} for r in roles]}))
+    template = "".join(re.findall(r"\{.*?\}", refusal("eval m x.jsonl --template {messages}")))
+    found = examples(Path("x.jsonl").read_text(), template, "x.jsonl")
+    assert [bytes(ids.tolist()) for ids in found.prompt_and_answer(0)] == [b"u", b"a"]
+
+
+def test_answers_are_printed_in_their_own_letters_but_control_codes_are_not(model):
+    write("x.jsonl", json.dumps({"q": "हाँ\x1b\x9b\u2028"}))
+    output = run("sample m --prompts x.jsonl --template {q}{a} --tokens 0")
+    assert output == '{"prompt": "हाँ\\u001b\\u009b\\u2028", "answer": ""}\n'
+
+
+def test_eval_says_when_it_scores_only_the_first_examples(model, capsys):
+    write("x.txt", "a\n" * 10 + "b\n" * 10)
+    run("eval m x.txt --template {line} --eval-tokens 15")
+    assert "only the first 5 of 20 examples" in capsys.readouterr().err
 
 
 def test_empty_answers_are_counted(capsys):

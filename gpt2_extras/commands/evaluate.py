@@ -17,7 +17,7 @@ from ..run import report, start
 from ..run.scores import Scored, Scorer, Total
 from ..run.settings import Flags, TemplateFlag, fill
 from ..system import hosts
-from ..system.console import say, warn
+from ..system.console import alert, say, warn
 from ..text import split
 from ..text.corpus import Corpus, Source
 from ..text.examples import Examples, Template, read_examples
@@ -110,7 +110,13 @@ def _read(
     require(how.stride <= n_ctx, f"--stride must be at most the context, {n_ctx}, to miss no token")
     if how.template:
         found = read_examples(sources, Template(how.template), tokenizer, encoding, n_ctx)
-        return found.first(how.eval_tokens)
+        first = found.first(how.eval_tokens)
+        if len(first) < len(found):
+            problem = (
+                f"--eval-tokens scores only the first {len(first):,} of {len(found):,} examples"
+            )
+            alert(f"{problem}, and if the file is sorted, those do not stand for the rest")
+        return first
     split.note_tables(sources)
     corpus = Corpus(sources, tokenizer, encoding).section(0, how.eval_tokens or None)
     split.require_tokens(corpus, 2)

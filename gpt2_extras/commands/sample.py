@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -31,6 +32,8 @@ from .flags import Using, note_template, template_of
 
 Model = tuple[Config, Variables, Tokenizer]
 _MOST_ROWS, _BATCH_BYTES = 32, 2**30  # in one batch of samples
+_FOR_LINES = "{line}{answer}"  # the template, if there is no other
+_CONTROLS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,12 @@ def _say_samples(lesson: Lesson, model: Model, prompt: str, how: Sampling) -> No
         say_sampled(_with_prompt(prompt, ids, tokenizer))
 
 
+def _as_json(record: dict[str, Any]) -> str:
+    """Letters stay letters. What a terminal would obey, or a reader cut a line at, is escaped."""
+    text = json.dumps(record, ensure_ascii=False)
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> None:
     """A line for each sample of each record. Line i has the seed `how.seed + i`."""
     (config, _, tokenizer), template = model, Template(how.template)
@@ -133,9 +142,12 @@ def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> 
     require(names, "the template has no field before its answer: give another with --template")
     if not how.template.endswith("}"):
         warn(f"the template's last field, {{{last}}}, is the answer: prompts end before it")
+    end = tokenizer.decode([tokenizer.end])
     i = -1
     for i, (line, values) in enumerate(read_records(Path(how.prompts), encoding, names, last)):
         prompt = template.fill([*values, ""])[0]
+        if how.template == _FOR_LINES:
+            prompt = prompt.rstrip(" ")  # a spare space would derail the model
         ids, seeded = tokenizer.encode(prompt), replace(how, seed=how.seed + i * how.samples)
         answers: Iterable[str | None] = [None] * how.samples
         if len(ids) > config.n_ctx:
@@ -143,9 +155,9 @@ def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> 
             alert(f"{how.prompts} line {line} is too long to answer: {problem}")
         else:
             texts = map(tokenizer.decode, _samples(lesson, model, ids, seeded))
-            answers = map(template.last_field, texts)
+            answers = (template.last_field(text, end) for text in texts)
         for answer in answers:
-            say(json.dumps({"prompt": prompt, "answer": answer}))
+            say(_as_json({"prompt": prompt, "answer": answer}))
     require(i >= 0, f"{how.prompts} holds no records")
 
 
@@ -167,7 +179,7 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     model = config, move_to_device(variables), tokenizer
     with using.watching(lesson):
         if how.prompts:
-            for_lines = "" if Path(how.prompts).suffix.lower() in TABLES else "{line}{answer}"
+            for_lines = "" if Path(how.prompts).suffix.lower() in TABLES else _FOR_LINES
             template = how.template or template_of(name) or for_lines
             return _say_answers(lesson, model, replace(how, template=template), using.encoding)
         note_template(name, "a prompt should be all of that up to the last field")

@@ -145,7 +145,9 @@ def tokenizer_files(tokenizer: Tokenizer, n_ctx: int) -> dict[str, Pieces]:
         options["tokenizer_class"] = "PreTrainedTokenizerFast"
         whole: Any = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [_DIGITS, _BYTES]}}
         whole |= {"model": {"type": "BPE", "vocab": tokenizer.vocab, "merges": merges}}
-        files["tokenizer.json"] = [json.dumps(whole | {"decoder": _BYTES, "added_tokens": []})]
+        plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        whole["added_tokens"] = [{"id": i, **added[i], **plain} for i in sorted(added)]
+        files["tokenizer.json"] = [json.dumps(whole | {"decoder": _BYTES})]
     return files | {
         "tokenizer_config.json": [json.dumps(options, indent=1, sort_keys=True)],
         "vocab.json": [json.dumps(tokenizer.vocab)],

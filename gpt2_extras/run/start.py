@@ -32,6 +32,11 @@ from .saved import VERSION, Saved, read_saved, read_state
 from .settings import FOR_THIS_MACHINE, Options, Plan
 from .writer import Writer
 
+_IF_MISREAD = (
+    "; if nothing has changed, an earlier release misread the examples (the spaces after a cell, a"
+    " second end token, or a table's layout), so go on from its weights: --init {} and a new --out"
+)
+
 
 @dataclass
 class Start:
@@ -166,7 +171,8 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
     run = _describe(plan, material, saved, leak := material.leak(plan))
     if saved:
-        require_same(f"this is not the run in {plan.out}", run.identity, saved.identity)
+        remedy = _IF_MISREAD.format(plan.out) if options.template else ""
+        require_same(f"this is not the run in {plan.out}", run.identity, saved.identity, remedy)
         state = _saved_state(lesson, plan, saved, holder)
     elif state:
         state = state._replace(variables=hosts.broadcast(state.variables, holder))

@@ -42,16 +42,33 @@ class Template:
         such_as = r'such as "Q: {question}\nA: {answer}" or "{line}"'
         require(self.names and all(self.names), f"--template must name fields in braces, {such_as}")
 
-    def fill(self, values: Sequence[str]) -> tuple[str, str]:
-        """The prompt and the answer. A word's token begins with its space, so the answer has it."""
-        *before, last, after = chain(*zip(self._between, values, strict=False), self._between[-1:])
-        prompt = (text := "".join(before)).rstrip(" ")
-        return prompt, text[len(prompt) :] + last + after
+    @property
+    def _spaces(self) -> str:
+        """The template's own, before its last field."""
+        before = self._between[-2]
+        return before[len(before.rstrip(" ")) :]
 
-    def last_field(self, answer: str) -> str:
-        """The answer without the template's own text around it."""
-        spaces = self._between[-2][len(self._between[-2].rstrip(" ")) :]
-        return answer.removeprefix(spaces).removesuffix(self._between[-1])
+    def fill(self, values: Sequence[str]) -> tuple[str, str]:
+        """The prompt and the answer. A word's token begins with its space, so the answer has it.
+
+        Only the template's spaces go there, or the right answer would depend on how a cell ends.
+        """
+        *given, last = values
+        prompt = "".join(chain(*zip(self._between, [*given, ""], strict=False)))
+        if self._spaces:
+            prompt = prompt.rstrip(" ")
+        return prompt, self._spaces + last + self._between[-1]
+
+    def last_field(self, answer: str, end: str) -> str:
+        """A sampled answer, without the template's own text around it."""
+        return answer.removeprefix(self._spaces).removesuffix(_unended(self._between[-1], end))
+
+
+def _unended(answer: str, end: str) -> str:
+    """Without the end token, if it ends in that. Every answer gets one, and a sample stops there."""
+    while answer.rstrip().endswith(end):
+        answer = answer.rstrip().removesuffix(end)
+    return answer
 
 
 _ENTRY = np.dtype(
@@ -173,10 +190,12 @@ def _encoded(
     """The ids of each prompt, as `sample` would feed it, and of its answer."""
     with blaming(source):
         require(not is_token_file(source.path), f"{source.path} holds tokens: drop --template")
+        end = tokenizer.decode([tokenizer.end])
         empty = 0
         for some in _in_chunks(read_records(source.path, encoding, template.names)):
             empty += sum(not values[-1].strip() for values in some)
-            ids = tokenizer.encode_each([text for values in some for text in template.fill(values)])
+            pairs = [(prompt, _unended(answer, end)) for prompt, answer in map(template.fill, some)]
+            ids = tokenizer.encode_each(list(chain(*pairs)))
             for prompt, answer in zip(ids[::2], ids[1::2], strict=True):
                 yield prompt or [tokenizer.start], [*answer, tokenizer.end]
     if empty:

@@ -182,6 +182,16 @@ def _way_in(value: Any) -> str:
     return f"[{key}]{_way_in(value[key])}"
 
 
+def _how_to_reach(name: str, value: Any) -> str:
+    """A chat may begin with a system turn, so only its end is sure to be a question and answer."""
+    turns = value if isinstance(value, list) and len(value) > 1 else [""]
+    if isinstance(turns[-1], dict) and {"role", "from"} & set(turns[-1]):
+        text = _way_in({key: A for key, A in turns[-1].items() if key not in ("role", "from")})
+        last_two = f"its last two turns are {{{name}[-2]{text}}} and {{{name}[-1]{text}}}"
+        return f"{last_two}, and docs/llama.md shows how to learn from all of a chat"
+    return f"name a text inside it, as in {{{name}{_way_in(value)}}}"
+
+
 def _field(record: Any, name: str, path: Path, line: int) -> str:
     where, value = f"{path} line {line}", record
     require(isinstance(record, dict), f'{where} is not an object with fields, as in {{"a": 1}}')
@@ -196,7 +206,7 @@ def _field(record: Any, name: str, path: Path, line: int) -> str:
             raise UserError(f"{where} has no field {name!r}; its fields are {fields}{hint}")
     if isinstance(value, list | dict):
         problem = f"{where} has {'a list' if isinstance(value, list) else 'an object'} in {name!r}"
-        raise UserError(f"{problem}: name a text inside it, as in {{{name}{_way_in(value)}}}")
+        raise UserError(f"{problem}: {_how_to_reach(name, value)}")
     text = json.dumps(value) if isinstance(value, bool) else value or ""
     is_whole = text.isascii() or not re.search("[\ud800-\udfff]", text)
     require(is_whole, f"{where} has half of a character in {name!r}: mend it")

@@ -177,3 +177,18 @@ def test_a_loss_that_a_script_puts_in_is_tried_too(monkeypatch):
     write("x.csv", "q,a\n" + "".join(f"question {i},y\n" for i in range(20)))
     monkeypatch.setattr(jt, "loss", lambda cx, X_bt, Y_bt: jt.surprises(cx, X_bt, Y_bt).mean())
     assert "around the answers" not in run(f"x.csv --template {{q}}={{a}} {FLAGS} --steps 1")
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_run_on_examples_in_format_4_resumes_or_is_told_how_to_go_on(space):
+    shutil.copytree(FIXTURES / f"run_format_4_{'spaces' if space else 'examples'}", "run")
+    write("x.csv", "q,a\n" + "".join(f"is it {i}{space},{'ny'[i % 2]}\n" for i in range(40)))
+    assert run("sample run --prompt is --tokens 2").startswith("is")
+    if space:
+        assert "--init run and a new --out" in refusal("x.csv --out run --steps 4")
+        assert "step 1 is saved" in run("x.csv --template {q}={a} --init run --steps 1")
+    else:
+        run("x.csv --out run --steps 4")
+        close(
+            [entry["loss"] for entry in log_of()[2:]], [5.38223, 5.54297]
+        )  # as its own release goes on
