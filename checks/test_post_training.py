@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import pytest
 import torch
 from processes import ROOT
 from transformers import GPT2LMHeadModel
@@ -13,7 +14,7 @@ from transformers import GPT2LMHeadModel
 import jax_transformer as jt
 from test_transformer import ONE_LAYER, close, mesh_of, random_variables, raw_gradients
 
-PAGE = {"jax": jax, "jnp": jax.numpy, "jt": jt, "penalty": 0}
+PAGE = {"jax": jax, "jnp": jax.numpy, "np": np, "jt": jt, "penalty": 0, "tokenizer": jt.Tokenizer()}
 exec(
     "".join(re.findall(r"(?m)^def .*\n(?: .*\n)+", (ROOT / "docs/post-training.md").read_text())),
     PAGE,
@@ -42,6 +43,21 @@ def test_dpo_is_pytorchs():
     close(value["loss"], expected.item())
     for path, weight in model.transformer.named_parameters():
         close(grads[path], weight.grad.numpy())
+
+
+def test_only_an_answer_and_its_end_have_targets():
+    X_t, Y_t = PAGE["padded"]("abc", "de")
+    assert X_t.tolist() == [*b"abcde", 0, 0, 0] and Y_t.tolist() == [
+        -1,
+        -1,
+        *b"de",
+        256,
+        -1,
+        -1,
+        -1,
+    ]
+    with pytest.raises(ValueError):
+        PAGE["padded"]("abc", "too long")
 
 
 def test_reinforce_climbs_the_expected_reward():
