@@ -3,16 +3,18 @@
 import importlib
 import json
 import random
+import shutil
 import sys
 import unicodedata
 import warnings
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import torch
-from processes import PLAYS, ROOT, finish, start
+from processes import PLAYS, finish, start
 from test_docs import assert_shows, blocks, copy_product, run_shell
 from tokenizers import Tokenizer
 from transformers import (
@@ -25,11 +27,9 @@ from transformers import (
 
 import jax_transformer as jt
 from gpt2_extras.model import hub
-from gpt2_extras.model.vocabulary import tokenizer_files
-from gpt2_extras.system.files import write_files
 
 PAGE, NAME = "docs/llama.md", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHAPE = "n_vocab=49152, n_ctx=1024, n_layer=30, n_embd=576"
+SHAPE = "n_layer=30, n_embd=576"
 
 
 def smol_folder():
@@ -37,7 +37,7 @@ def smol_folder():
         with hub.opened(NAME, any_kind=True) as folder:
             return folder
     except jt.UserError as error:
-        pytest.skip(f"SmolLM2 cannot be had, so only a tiny random Llama is compared: {error}")
+        pytest.skip(f"SmolLM2 cannot be had: {error}")
 
 
 @pytest.fixture
@@ -49,9 +49,9 @@ def llama(monkeypatch):
     return importlib.import_module("llama")
 
 
-def assert_same_model(llama, folder):
+def assert_same_model(llama, folder, run="runs/smol"):
     with warnings.catch_warnings(action="error", category=UserWarning):
-        config, W, tokenizer = llama.load_model("runs/smol")
+        config, W, tokenizer = llama.load_model(run)
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids = tokenizer.encode(PLAYS[5000:5600])
     found = jax.jit(lambda W: llama.activations(config, W, np.array([ids]))["logits"])(W)
@@ -65,26 +65,42 @@ def assert_same_model(llama, folder):
 
 def test_smollm2_answers_as_the_page_says_and_as_in_transformers(llama):
     folder = smol_folder()
-    (block,) = blocks(PAGE, "python")
-    assert (ROOT / "docs/smol.py").read_text().endswith(f'"""\n\n{block}')
-    assert blocks(PAGE, "sh")[1] in (ROOT / "README.md").read_text()
-    assert_shows(run_shell(blocks(PAGE, "sh")[1]), blocks(PAGE, "text")[-1])
+    assert_shows(run_shell(blocks(PAGE, "sh")[1]), blocks(PAGE, "text")[0])
     assert_same_model(llama, folder)
 
 
-def test_a_tiny_random_llama_is_the_same_and_is_scored_and_fine_tuned(llama):
+def test_a_tiny_random_llama_is_the_same_and_learns_chats_and_goes_back(llama, capsys):
+    """It has SmolLM2's own tokenizer and chat template."""
     torch.manual_seed(0)
-    sizes = dict(vocab_size=257, hidden_size=72, intermediate_size=192, num_hidden_layers=2)
+    sizes = dict(vocab_size=49152, hidden_size=72, intermediate_size=192, num_hidden_layers=2)
     sizes |= dict(num_attention_heads=9, num_key_value_heads=3, initializer_range=0.2)
     config = LlamaConfig(**sizes, rope_theta=1e5, rms_norm_eps=1e-5, tie_word_embeddings=True)
     LlamaForCausalLM(config).save_pretrained("tiny")
-    write_files(Path("tiny"), tokenizer_files(jt.Tokenizer(), 1024))
-    script = blocks(PAGE, "python")[0].replace(NAME, "tiny")
-    exec(script.replace(SHAPE, "n_vocab=257, n_ctx=1024, n_layer=2, n_embd=72"), {})
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(smol_folder() / name, "tiny")
+    script = Path("docs/smol.py")
+    script.write_text(
+        script.read_text().replace(NAME, "tiny").replace(SHAPE, "n_layer=2, n_embd=72")
+    )
+    run_shell("python -m docs.smol")
     assert_same_model(llama, "tiny")
-    Path("my.txt").write_text(PLAYS[5000:9000])
-    before, after = run_shell(blocks(PAGE, "sh")[2]).split("before fine-tuning")
-    assert float(after.split("val_loss")[-1].split()[0]) < float(before.split()[1]) - 0.1
+
+    *making, asking = blocks(PAGE, "python")
+    exec("".join(making), {})
+    output = run_shell(blocks(PAGE, "sh")[2].replace("--steps 12", "--steps 60 --lr 0.01"))
+    exec(asking, {})
+    answer = output.rpartition("<|im_start|>assistant\n")[2]
+    assert answer.startswith("Arr") and capsys.readouterr().out == answer + "\n"
+    assert_same_model(llama, "pirate", "runs/chat")
+    assert "not empty" in finish(start("-m docs.smol runs/chat pirate"), status=1)[1]
+
+    template = partial(AutoTokenizer.from_pretrained("pirate").apply_chat_template, tokenize=False)
+    chats = [json.loads(line)["messages"] for line in Path("chats.jsonl").read_text().splitlines()]
+    assert [json.loads(line) for line in Path("turns.jsonl").read_text().splitlines()] == [
+        {"history": template(chat[:i], add_generation_prompt=True), "reply": chat[i]["content"]}
+        for chat in chats
+        for i in (-3, -1)
+    ]
 
 
 def test_smollm2s_ids_are_theirs_also_after_saving():

@@ -210,7 +210,7 @@ def run(lesson: Lesson, start: Start) -> Outcome:
     with ExitStack() as stack:
         if writer:
             stack.enter_context(closing(writer))
-        if start.material.room:
+        if start.material.answer_room:
             stack.enter_context(debugger.swapped(lesson, loss=at_answers(lesson.loss)))
         if plan.is_debugged:
             stack.enter_context(debugger.plain_training(lesson))

@@ -76,7 +76,7 @@ def _capped(scored: int, whole: int) -> str:
 class Text:
     """Rows are windows of one long row of tokens."""
 
-    room = 0  # see Task
+    answer_room = 0  # see Task
 
     def __init__(self, plan: Plan) -> None:
         options, n_ctx = plan.options, plan.config.n_ctx
@@ -129,9 +129,11 @@ class Task:
         self.tokens_a_row = self.train.n_tokens / len(self.train) - 1  # without padding
         self._left_out = self.train.left_out + (val.left_out if plan.sources.val else 0)
         self.tokens_a_pass = self.width * len(self.train)
-        self.room = self.train.usual_room()  # positions of a row that get logits; 0 is all
-        if not self.train[self.train.targets <= self.room].gains_by(self.room, self.train.width):
-            self.room = 0
+        self.answer_room = self.train.usual_room()  # positions of a row that get logits; 0 is all
+        if not self.train[self.train.targets <= self.answer_room].gains_by(
+            self.answer_room, self.train.width
+        ):
+            self.answer_room = 0
 
     @staticmethod
     def _read(plan: Plan, sources: list[Source]) -> Examples:
@@ -144,7 +146,7 @@ class Task:
         say(f"examples: {sizes}{_capped(len(self.val), self._whole)}")
         prompt, answer = (plan.tokenizer.decode(ids) for ids in self.train.prompt_and_answer(0))
         say(f"the first is to answer {prompt[-200:]!r} with {answer[:200]!r}, and then to end")
-        if self.room:
+        if self.answer_room:
             say("logits are computed only around the answers, which changes no loss")
 
     def leak(self, plan: Plan) -> str:
@@ -155,12 +157,14 @@ class Task:
         return whole or leak_warning(seen, "prompts were", remedy)
 
     def to_train_on(self, lesson: Lesson, plan: Plan) -> Any:
-        return each_example_once(self.train, plan.recipe.seed, plan.recipe.batch_size, self.room)
+        return each_example_once(
+            self.train, plan.recipe.seed, plan.recipe.batch_size, self.answer_room
+        )
 
     def validate(self, scorer: Scorer, plan: Plan) -> Entry:
         total = Total()
         with unwatched() if plan.is_debugged else nullcontext():  # it is compiled: no numbers show
-            for scored in scorer.examples(self.val.sorted_by("length"), self.room):
+            for scored in scorer.examples(self.val.sorted_by("length"), self.answer_room):
                 total.add(scored)
         return total.entry(self.val) | {"left_out": self._left_out}
 

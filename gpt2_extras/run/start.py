@@ -190,8 +190,8 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
     parts = ["uneven parts" if options.template else "parts"]
     is_cut = mesh.size * plan.recipe.accumulate > 1
     check_shortcuts(lesson, plan.config, "blocks", "cache", *parts if is_cut else [])
-    if material.room and (plan.is_debugged or not can_skip_logits(lesson, plan.config)):
-        material.room = 0
+    if material.answer_room and (plan.is_debugged or not can_skip_logits(lesson, plan.config)):
+        material.answer_room = 0
     report.say_tokens(plan, bool(saved))
     material.say(plan)
     if leak:

@@ -65,7 +65,7 @@ class Template:
 
 
 def _unended(answer: str, end: str) -> str:
-    """Without the end token, if it ends in that. Every answer gets one, and a sample stops there."""
+    """Without an end token of its own. Every answer gets one, and a sample stops there."""
     while answer.rstrip().endswith(end):
         answer = answer.rstrip().removesuffix(end)
     return answer
