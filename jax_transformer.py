@@ -548,16 +548,21 @@ class _Sums(NamedTuple):
     grads: Variables
 
 
-def _sums_of_part(cx: VariableContext, batch: Batch, loss_fn: LossFn | None) -> _Sums:
-    """`gradient` gives means. Times their count, they are sums."""
-    value, grads = gradient(cx, *batch, loss_fn=loss_fn)
-    Y_bt = batch[1]
+def _counted(value: Any, Y_bt: Array) -> tuple[Array, Any]:
+    """How many things a Loss's means are over, and the means."""
     count = (Y_bt >= 0).sum()
     if isinstance(value, dict):
         count = value.pop("count", count)
+    return count, value
+
+
+def _sums_of_part(cx: VariableContext, batch: Batch, loss_fn: LossFn | None) -> _Sums:
+    """`gradient` gives means. Times their count, they are sums."""
+    value, grads = gradient(cx, *batch, loss_fn=loss_fn)
+    count, value = _counted(value, batch[1])
 
     def as_sum(mean: Array) -> Array:
-        return jnp.where(count > 0, count * mean, 0)  # the mean of no targets is NaN
+        return jnp.where(count == 0, 0, count * mean)  # the mean of no targets is NaN
 
     return _Sums(count, jax.tree.map(as_sum, value), jax.tree.map(as_sum, grads))
 
@@ -710,13 +715,40 @@ def plain_call(
     batch: Batch,
     seed: int | None = None,
     loss_fn: LossFn | None = None,
+    rows: int | None = None,
 ) -> Loss:
     """Call `loss` outside jit and grad, where pdb sees numbers. With a seed, fill `variables`."""
     loss_fn = loss_fn or loss
-    rows = max(1, 2000 // config.n_ctx)  # a few are enough, and this is slow
+    rows = rows or max(1, 1000 // config.n_ctx * 2)  # a few are enough, and this is slow
     few = jax.tree.map(lambda A: jax.device_put(A[:rows]), batch)
     config = replace(config, remat=False)  # remat would turn the numbers into tracers
     return loss_fn(VariableContext(config, variables, seed), *few)
+
+
+def _check_count(config: Config, W: Variables, batch: Batch, loss_fn: LossFn, size: int) -> None:
+    """Warn if parts of `size` rows, joined as `_Sums` are, do not give what they give uncut."""
+
+    def means(first: int, rows: int) -> tuple[Array, Metrics]:
+        part = jax.tree.map(lambda A: A[first : first + rows], batch)
+        value = plain_call(replace(config, dtype="float32"), W, part, None, loss_fn, rows)
+        return _counted(_as_metrics(value), part[1])
+
+    batch = tpu_utils.to_host(batch)
+    rows = min(len(batch[0]), size * max(2, 2000 // (size * config.n_ctx)))
+    try:
+        parts = [means(first, size) for first in range(0, rows, size)]
+        _, whole = means(0, rows)
+    except (TypeError, ValueError):  # this loss takes only one size of batch
+        return
+    total = sum(count for count, _ in parts) or 1
+    for name, mean in whole.items():
+        shares = np.array([count / total * part[name] for count, part in parts if count != 0])
+        slack = 1e-6 + 1e-4 * abs(shares).sum(0)
+        has_its_shape = shares.shape[1:] in ((), np.shape(mean))
+        if not has_its_shape or np.any(abs(shares.sum(0) - mean) > slack):
+            problem = f"`train` cuts a batch into parts, and that changes your loss's {name!r}"
+            remedy = 'return only means, and unless they are over targets, a "count" as well'
+            warnings.warn(f"{problem}: {remedy}", stacklevel=3)
 
 
 def train(
@@ -739,15 +771,21 @@ def train(
         load = partial(_rows_of_task, config, tokens)
     else:
         load = partial(_rows_of_text, config, recipe, _indexable(config, tokens))
+    size = recipe.batch_size // unit  # the rows that one call of the loss gets
+    if loss is not None:
+        loss = partial(loss)  # new to jit, which would remember the globals that the old one read
     row_b = np.arange(recipe.batch_size)
     if state is None:
         variables: Variables = {}
-        plain_call(config, variables, load(row_b), recipe.seed, loss)
+        plain_call(config, variables, load(row_b), recipe.seed, loss, size if loss else None)
         state = init_state(variables)
     state = tpu_utils.place(state, state_layout(state, recipe, mesh))
     previous = None
     for step in range(int(state.step), recipe.steps):
         batch = tpu_utils.shard_rows(load, step * recipe.batch_size + row_b, mesh)
+        if loss is not None and previous is None:
+            halved = size // 2 if unit == 1 and size % 4 == 0 else size  # as on two devices
+            _check_count(config, tpu_utils.to_host(state.variables), batch, loss, halved)
         state, metrics = train_step(state, batch, config, recipe, mesh, loss)
         # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up

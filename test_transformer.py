@@ -797,6 +797,69 @@ def test_batches_cover_the_whole_text_and_depend_on_step_and_seed():
     assert (starts[0] != jt.batch_starts(0, 40, TINY, replace(RECIPE, seed=1))).any()
 
 
+def ragged_rows(row_b):
+    X_bt = (row_b[:, None] + np.arange(16)) % 257
+    return X_bt, np.where(np.arange(16) <= row_b[:, None] * 2, X_bt, -1)
+
+
+def first_metrics(loss, rows=ragged_rows, devices=1, config=ONE_LAYER, batch_size=8):
+    recipe = Recipe(steps=1, batch_size=batch_size)
+    return next(jt.train(config, recipe, rows, mesh_of(devices), loss=loss))[1]
+
+
+def by_row(cx, X_bt, Y_bt):
+    """Any loss of each row will do, and this one is quick to compile."""
+    return ((cx.get_variable("w", (), 1.0) * X_bt + Y_bt) * (Y_bt >= 0)).sum(1)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize(
+    "entries, wrong",
+    [
+        (lambda A_b: {"loss": A_b.mean()}, "loss"),
+        (lambda A_b: {"loss": A_b.sum(), "count": len(A_b)}, "loss"),
+        (lambda A_b: {"loss": A_b.mean(), "top": A_b.max(), "count": len(A_b)}, "top"),
+        (lambda A_b: {"loss": A_b.mean(), "each": A_b, "count": len(A_b)}, "each"),
+    ],
+)
+def test_a_loss_that_cutting_the_batch_changes_gets_a_warning(entries, wrong, devices):
+    with pytest.warns(UserWarning, match=f"{wrong}.*count") as caught:
+        first_metrics(lambda *batch: entries(by_row(*batch)), devices=devices)
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
+def test_a_loss_with_no_targets_needs_a_count_and_a_count_of_nan_shows():
+    def rows(row_b):
+        return ragged_rows(row_b)[0], np.full((len(row_b), 16), -1), row_b % 2
+
+    with pytest.warns(UserWarning, match="count"):
+        first_metrics(lambda cx, X, Y, label_b: by_row(cx, X, X).mean(), rows)
+    metrics = first_metrics(lambda *batch: {"loss": by_row(*batch).mean(), "count": np.nan})
+    assert np.isnan(metrics["loss"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("batch_size, devices", [(32, 1), (32, 4), (6, 1)])
+@pytest.mark.parametrize("group", [2, 0])
+def test_a_right_loss_gets_no_warning_even_if_it_groups_its_rows(batch_size, devices, group):
+    def loss(*batch):
+        A_gn = by_row(*batch).reshape(-1, group or batch_size // devices)
+        lead_g = A_gn[:, 0] - A_gn[:, 1]
+        return {"loss": lead_g.mean(), "both": A_gn.mean(0), "count": len(lead_g)}
+
+    assert first_metrics(loss, ragged_rows, devices, Config(), batch_size)["loss"] < 0
+
+
+def test_a_loss_reads_its_globals_anew_in_each_run():
+    def loss(*batch):
+        return {"loss": beta * by_row(*batch).mean(), "count": len(batch[1])}
+
+    beta = 1
+    first = first_metrics(loss)["loss"]
+    beta = 10
+    close(first_metrics(loss)["loss"], 10 * first)
+
+
 def test_a_host_that_asks_for_some_rows_gets_those(monkeypatch):
     found = []
 
@@ -868,7 +931,8 @@ def test_the_loop_lowers_a_loss_of_our_own_and_reports_its_numbers():
         recipe = replace(RECIPE, weight_decay=0.0)
         return jt.train(TINY, recipe, lambda row_b: (*masked_batch(), goals(row_b)), loss=toward)
 
-    state, metrics = list(updates(lambda row_b: 1.0 * row_b))[-1]
+    with pytest.warns(UserWarning, match="count"):  # so its rows count by their targets
+        state, metrics = list(updates(lambda row_b: 1.0 * row_b))[-1]
     assert state.variables["mine"] > 0.01 and "grad_norm" in metrics
     close(metrics["goal"], np.average(range(40, 48), weights=(masked_batch()[1] >= 0).sum(1)))
     for wrong in 1.0, np.ones(16), np.ones((1, 8)):
