@@ -5,7 +5,7 @@ from extras.support import SHAPE, edited, run
 from processes import PRODUCT
 
 import jax_transformer as jt
-import test_transformer  # noqa: F401 - for its eight devices
+import test_transformer  # for its eight devices, too
 from gpt2_extras import Lesson
 from gpt2_extras.model import shortcuts
 
@@ -41,8 +41,42 @@ def test_the_shortcuts_that_an_edit_breaks_are_named(edit, expected, capsys):
     assert warned(edited(edit), capsys) == expected
 
 
+RESTART = (
+    "axis=0) + position_td",
+    "axis=0) + position_td * ((X_bt == config.n_vocab - 1).cumsum(1) == 0)[..., None]",
+)
+MORE_KEYS = (
+    "    A_bhtk = cx.mark(",
+    "    K_bhtk, V_bhtk = (jnp.pad(A, np.diag([0, 0, 4, 0])[:, 2:]) for A in (K_bhtk, V_bhtk))\n"
+    "    A_bhtk = cx.mark(",
+)
+
+
+@pytest.mark.parametrize(
+    "edits, n_ctx, name, is_warned",
+    [
+        ([RESTART], 64, "cache", True),
+        ([(MASK, "visible_ts = (distance_ts >= 0) | (np.arange(S) < 4)")], 64, "cache", True),
+        ([MORE_KEYS, (MASK, "visible_ts = distance_ts >= -4")], 128, "blocks", True),
+        ([("0.044715", "0.04")], 2, "cache", False),
+        ([("0.044715", "0.04")], 3, "cache", False),
+    ],
+)
+def test_short_contexts_and_prompts_are_judged_rightly(edits, n_ctx, name, is_warned, capsys):
+    mine = edited(*edits)
+    shortcuts.check_shortcuts(Lesson(vars(mine)), mine.Config(n_ctx=n_ctx, n_embd=16), name)
+    assert bool(capsys.readouterr().err) == is_warned
+
+
+def test_the_trial_does_not_swallow_a_print(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "empty")
+    jt.save_model("m", test_transformer.TINY, test_transformer.random_variables(), jt.Tokenizer())
+    mine = edited(("    D = X_btd.shape[-1]\n", "    D = X_btd.shape[-1]\n    print('in mlp')\n"))
+    assert "in mlp" in run("sample m --prompt To --tokens 2", mine)
+
+
 def test_the_remedies_work(capsys):
-    whole = "size = 256 if cx.config.dropout else 128", "size = cx.config.n_ctx"
+    whole = "size = 256 if cx.config.dropout else 128", "size = 10**6"
     uncached = "cache = empty_cache(", "cache = None and ("
     assert not warned(edited(PREFIX, whole, uncached), capsys)
 
@@ -52,7 +86,7 @@ def test_each_command_warns_every_time_of_what_it_uses(capsys):
     for command, expected in [
         (f"text.txt {SHAPE} --n-ctx 300 --steps 1 --out run", ["blocks of", "cache"]),
         ("sample run --tokens 1", ["`cache = None`"]),
-        ("eval run text.txt --eval-tokens 9", ["`size = cx.config.n_ctx`"]),
+        ("eval run text.txt --eval-tokens 9", ["`size = 10**6`"]),
         (f"text.txt {SHAPE} --n-ctx 99 --steps 1 --template {{line}}", ["cache", "--accumulate 1"]),
     ]:
         run(command, mine)

@@ -22,7 +22,7 @@ from ..system.debugger import swapped, unwatched
 from .answers_only import narrowed, with_positions
 from .likeness import MISFITS, made_up
 
-_AS_RELEASED = 0x4DA3B3BA  # the `_checksum` of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0x32A3A97D  # the `_checksum` of jax_transformer.py, which the tests show to pass
 
 
 def _outline(node: Any) -> Any:
@@ -53,14 +53,14 @@ def _blocks(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) ->
 
 
 def _cache(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -> Any:
-    """The logits of the second new token, after a short prompt and after a long one."""
+    """The logits of the second new token, after short prompts and after a long one."""
     real, seen, found = lesson.decode_step, [], []
 
     def decode_step(*args: Any, **kwargs: Any) -> Any:
         seen.append(real(*args, **kwargs))
         return seen[-1]
 
-    for prompt in ids[:-3][:5], ids[:-3]:
+    for prompt in ids[:2], ids[:5], ids[:-3]:
         with swapped(lesson, decode_step=decode_step):
             if fast:  # it can only choose the token 0
                 list(lesson.generate(config, W, prompt, tokens=2, banned=range(1, config.n_vocab)))
@@ -100,7 +100,7 @@ def _answers(lesson: Lesson, config: Any, W: Any, ids: np.ndarray, fast: bool) -
 
 _PARTS = "a batch cut into parts", "use one device and --accumulate 1, or give a `count`"
 _SHORTCUTS: dict[str, tuple[Any, str, str]] = {  # the trial, its name and how to turn it off
-    "blocks": (_blocks, "blocks of queries", "in blocked_attention, set `size = cx.config.n_ctx`"),
+    "blocks": (_blocks, "blocks of queries", "in blocked_attention, set `size = 10**6`"),
     "cache": (_cache, "the key/value cache", "in generate, begin with `cache = None`"),
     "parts": (_parts, *_PARTS),
     "uneven parts": (partial(_parts, cut=3), *_PARTS),
@@ -111,7 +111,9 @@ def _differs(lesson: Lesson, config: Any, trial: Any) -> bool | None:
     """None if the edited model cannot be tried, as it needs sizes of its own."""
     plain = None
     with suppress(*MISFITS):
-        config, W, ids = made_up(lesson, replace(config, n_layer=min(config.n_layer, 4)))
+        config = replace(config, n_layer=min(config.n_layer, 4), n_ctx=max(config.n_ctx, 8))
+        config, W, ids = made_up(lesson, config)
+        ids[3] = config.n_vocab - 1  # end-of-text, which an edit may treat apart
         plain = trial(lesson, config, W, ids[:-1], False)
         return not np.allclose(trial(lesson, config, W, ids[:-1], True), plain, 0, 1e-3, True)
     return None if plain is None else True  # only the shortcut has failed
@@ -127,6 +129,7 @@ def _fails(lesson: Lesson, config: Any, trial: Any, name: str) -> bool | None:
         return False
     with unwatched(), chips.hasty_compiler():
         differs = _differs(lesson, config, trial)
+    jax.clear_caches()  # or jit would not trace again, and the lesson's own prints would never show
     if is_as_written and differs is False:
         with suppress(OSError):
             passed.parent.mkdir(parents=True, exist_ok=True)
@@ -138,8 +141,7 @@ def check_shortcuts(lesson: Lesson, config: Any, *names: str) -> None:
     """Warn of each of these shortcuts that changes the lesson's numbers."""
     for name in names:
         trial, what, remedy = _SHORTCUTS[name]
-        is_one_block = name == "blocks" and config.n_ctx <= 128
-        if not is_one_block and _fails(lesson, config, trial, name):
+        if _fails(lesson, config, trial, name):
             if name == "cache" and not hasattr(lesson, "Context"):  # before version 1.3
                 remedy = f"make your edits in a copy of the new jax_transformer.py, and {remedy}"
             problem = f"{lesson.file.name} gives other numbers with {what} than without"
