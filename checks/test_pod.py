@@ -126,7 +126,9 @@ def test_a_paused_host_is_waited_for_and_a_lost_one_ends_the_other_with_the_save
     assert "Traceback" not in errors and "stack trace" not in errors
 
 
-@pytest.mark.parametrize("host, fault", [(1, "1 / 0"), (0, "require(False, 'a bad id')")])
+@pytest.mark.parametrize(
+    "host, fault", [(1, "1 / 0"), (0, "require(False, 'a bad id')"), (1, "sys.exit('a bad id')")]
+)
 def test_a_host_that_fails_alone_ends_the_pod_and_the_save_is_named(host, fault, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     line = "        previous = metrics\n"
@@ -138,6 +140,44 @@ def test_a_host_that_fails_alone_ends_the_pod_and_the_save_is_named(host, fault,
     other, failed = (hosts[i].stderr.read() for i in (1 - host, host))
     assert re.search("a host was lost.* step 50 in run", other) and "stack trace" not in other
     assert "a bad id" in failed or re.search("(?s)step 50 in run.*ZeroDivisionError", failed)
+
+
+SCRIPT = """
+import os, sys, time, jax, numpy as np, jax_transformer as jt, tpu_utils
+tpu_utils.initialize()
+def rows(row_b):
+    if row_b[0] > 20 and jax.process_index() == {host}:
+        {fault}
+    return (np.ones((len(row_b), 4), int),) * 2
+jax.config.update("jax_disable_most_optimizations", True)
+for _ in jt.train(jt.Config(n_layer=1, n_embd=4), jt.Recipe(steps=9, batch_size=4), rows):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    "host, fault, reason",
+    [
+        (1, "1 / 0", "host 1 failed with ZeroDivisionError"),
+        (0, "sys.exit()", "host 0 ended while the others still needed it"),
+        (1, "os._exit(3)", "its connection broke"),
+    ],
+)
+def test_however_a_host_of_a_script_ends_the_other_does_and_says_why(
+    host, fault, reason, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("own.py").write_text(SCRIPT.format(host=host, fault=fault))
+    hosts = pod("", "", program="own.py")
+    assert all(process.wait(120) for process in hosts)  # JAX would wait for 300 seconds
+    assert reason in hosts[1 - host].stderr.read()
+
+
+def test_a_host_may_work_on_alone_after_the_others_have_finished(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    alone = "time.sleep(9 * jax.process_index()); print('saved')"
+    Path("own.py").write_text(SCRIPT.format(host=0, fault="pass") + alone)
+    assert all("saved" in finish(host)[0] for host in pod("", "", program="own.py"))
 
 
 def test_a_pod_whose_reader_leaves_ends_without_waiting():

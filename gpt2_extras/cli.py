@@ -6,7 +6,8 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
@@ -18,7 +19,7 @@ from .commands import compare, evaluate, sample, train
 from .commands.flags import Parser, Using
 from .run.saved import where_to_resume
 from .run.settings import Options
-from .system import console, debugger, hosts
+from .system import console, debugger, endings, hosts
 
 _USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ... | compare RUN ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
@@ -66,7 +67,8 @@ def _dispatch(lesson: Lesson, argv: list[str]) -> None:
         with debugger.swapped(hosts, host_count=lambda: 1):
             return command(lesson, words, flags)
     hosts.initialize()
-    with hosts.exit_if_a_host_is_lost(lambda: where_to_resume(Path(flags["out"]))):
+    remedy = partial(where_to_resume, Path(flags["out"]))
+    with endings.advising(remedy) if hosts.is_pod() else nullcontext():
         command(lesson, words, flags)
 
 

@@ -1,18 +1,15 @@
 """Starting JAX, joining a pod, and keeping its hosts in step."""
 
-import atexit
-import faulthandler
 import itertools
 import json
 import os
 import re
 import signal
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -22,9 +19,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tpu_utils import UserError, require
+from tpu_utils import require
 
-from . import chips
+from . import chips, endings
 
 _PATIENCE = 300  # seconds without a sign of life, after which JAX counts a host as lost
 _has_tpu = cache(lambda: chips.has_tpu())
@@ -49,18 +46,13 @@ def _may_be_tpu_pod() -> bool:
     return "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
-def _cluster() -> Any:
-    from jax._src.distributed import global_state  # private, so only a TPU VM or a pod comes here
-
-    return global_state
-
-
 def _join_pod(on_tpu: bool) -> None:
     """Connect to the other hosts: those that the environment names, or else the TPU's own."""
     address = os.getenv("JAX_COORDINATOR_ADDRESS")
     if jax.distributed.is_initialized() or not (address or (on_tpu and _may_be_tpu_pod())):
         return
-    n, i = os.getenv("JAX_NUM_PROCESSES", ""), os.getenv("JAX_PROCESS_ID", "")
+    n = os.getenv("JAX_NUM_PROCESSES", "")
+    i = os.getenv("JAX_PROCESS_ID", "")
     named = "JAX_COORDINATOR_ADDRESS=HOST:PORT, JAX_NUM_PROCESSES=N and JAX_PROCESS_ID=0 to N-1"
     valid = re.fullmatch(r".+:\d+ \d+ \d+", f"{address} {n} {i}") and int(i) < int(n)
     require(valid or not address, f"a pod needs all of {named}")
@@ -76,7 +68,8 @@ def _join_pod(on_tpu: bool) -> None:
         with suppress(ValueError, IndexError):  # JAX found no list of hosts: we may be alone
             jax.distributed.initialize(**options)
     # jax.process_count() would start the TPU, after which a cluster cannot be left.
-    if jax.distributed.is_initialized() and (int(n) if address else _cluster().num_processes) == 1:
+    is_joined = jax.distributed.is_initialized()
+    if is_joined and (int(n) if address else endings.cluster().num_processes) == 1:
         # A cluster of one would keep SIGTERM, and a port on which the next command would abort us.
         jax.distributed.shutdown()
         with suppress(ValueError, TypeError):  # off the main thread, or the handler is not Python's
@@ -105,6 +98,8 @@ def initialize() -> None:
     require(not on_tpu or find_spec("libtpu"), on_cpu)
     _join_pod(on_tpu)
     require(not on_tpu or jax.default_backend() == "tpu", on_cpu)
+    if is_pod():
+        endings.watch()
     # In a pod only host 0 would keep any, and CPU hosts can hang if only one loads its program.
     is_settled = jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()
     # These versions print a false warning of SIGILL for each program that a CPU loads.
@@ -116,6 +111,10 @@ def initialize() -> None:
 def host_count() -> int:
     """Where there can be no pod, this does not start JAX, so its devices can still be chosen."""
     return jax.process_count() if jax.distributed.is_initialized() or _has_tpu() else 1
+
+
+def is_pod() -> bool:
+    return jax.distributed.is_initialized() and host_count() > 1
 
 
 def host_index() -> int:
@@ -169,7 +168,8 @@ _steps_here = itertools.count(1)
 @contextmanager
 def stop_requests() -> Iterator[Callable[[int], bool]]:
     """Turn Ctrl-C, SIGTERM and a hang-up into a question for after every step: shall we stop?"""
-    in_pod, asked = host_count() > 1, []
+    in_pod = host_count() > 1
+    asked = []
 
     def on_signal(number: int, frame: object) -> None:
         asked.append(number)
@@ -191,44 +191,3 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-_BROKEN_LINK = r"Gloo .*failed|NCCL .*failed|[Cc]oordination service"
-
-
-@contextmanager
-def exit_if_a_host_is_lost(remedy: Callable[[], str]) -> Iterator[None]:
-    """A failure or a broken connection ends every host. A silent one is left to JAX's timeout."""
-    if not jax.distributed.is_initialized() or host_count() == 1:
-        yield
-        return
-    notices, ended = _cluster().client, threading.Event()
-    wait = 1 if _cluster().process_id else 4  # the coordinator goes last, or JAX aborts the others
-
-    def leave() -> None:
-        with suppress(OSError):
-            print(f"error: a host was lost: {remedy()}", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    def watch() -> None:  # a step can wait for a host that has gone, and never raise
-        while not ended.wait(0.5):
-            if notices.key_value_dir_get("failed") and not ended.wait(wait):  # we may fail too
-                leave()
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-        from_all_hosts(None)  # a host that finished early would seem lost
-    except (BrokenPipeError, KeyboardInterrupt) as error:  # a plain exit would wait five minutes
-        os._exit(141 if isinstance(error, BrokenPipeError) else 130)
-    except Exception as error:
-        if re.search(_BROKEN_LINK, str(error)):
-            leave()
-        atexit.register(notices.key_value_set, f"failed/{host_index()}", "yes")
-        give_up = partial(faulthandler.dump_traceback_later, file=open(os.devnull, "w"), exit=True)
-        atexit.register(give_up, wait)  # on the others, unless they are leaving too
-        if not isinstance(error, UserError):
-            print(f"error: this host has failed; once that is mended, {remedy()}", file=sys.stderr)
-        raise
-    finally:
-        ended.set()
