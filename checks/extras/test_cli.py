@@ -1,6 +1,7 @@
 """The command line: sampling, mistakes and remedies."""
 
 import io
+import json
 import os
 import shutil
 import sys
@@ -174,3 +175,24 @@ def test_first_day_failures_keep_their_cause_beside_the_remedy(monkeypatch, caus
     monkeypatch.setattr(tpu_utils, "make_mesh", fail)
     message = refusal(TRAIN)
     assert cause in message and remedy in message and ("pip" in message) == (remedy == "pip")
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("text.txt --epochs 3", "here that is --steps, which counts updates"),
+        ("--max_iters=5", "here that is --steps"),
+        ("--block_size 8", "here that is --n-ctx"),
+        ("--learning_rate 1e-3", "here that is --lr"),
+        ("--n_layer 2", "here that is --n-layer"),
+        ("sample m --prompts m", "--prompts takes a file"),
+        ("--tokenizer endless", "train it again with"),
+        ("--tokenizer named", "train it again with"),
+    ],
+)
+def test_a_usual_mistake_leads_to_its_remedy(command, message, model):
+    for folder in "endless", "named":
+        write(f"{folder}/vocab.json", json.dumps(dict(list(jt.Tokenizer().vocab.items())[:256])))
+        write(f"{folder}/merges.txt", "")
+    write("named/tokenizer_config.json", '{"eos_token": "<|endoftext|>"}')
+    assert message in refusal(command)

@@ -50,7 +50,7 @@ def test_an_encoding_does_not_garble_the_utf8_files_beside_it():
 
 def test_pdfs_and_archives_are_not_text():
     Path("a.pdf").write_text("%PDF-1.4\nall of this is ASCII")
-    Path("a.gz").write_bytes(gzip.compress(b"words"))
+    Path("a.gz").write_bytes(gzip.compress(b"%PDF-1.4"))
     with zipfile.ZipFile("a.docx", "w") as zipped, tarfile.open("a.tar", "w") as tarred:
         zipped.write("text.txt"), tarred.add("text.txt")
     for name in "a.pdf", "a.gz", "a.docx", "a.tar":
@@ -108,7 +108,7 @@ def test_a_picture_among_texts_gets_the_advice_to_name_them():
     write("book/chapter.txt", "words")
     for picture in b"\x89PNG\r\n", b"GIF89a\0\0":
         write("book/cover", picture)
-        with pytest.raises(UserError, match=r"book.cover.*book.\*\.txt"):
+        with pytest.raises(UserError, match=r"book.cover.*move it out of book"):
             tokens_of("book")
 
 

@@ -1,6 +1,10 @@
 """Records as people hold them."""
 
+import csv
+import gzip
+import io
 import json
+import random
 import re
 from pathlib import Path
 
@@ -105,6 +109,12 @@ PAIRS = [{"q": "1", "a": "2"}, {"q": "3", "a": "4"}]
         ("x.csv", "def f():,    return 1\n", "1", [["    return 1"]], False),
         ("x.csv", ",0,1\n0,a,b\n", "0 1", [["a", "b"]], True),  # as pandas writes it
         ("x.csv", "name;2020\nAda;7\n", "2020", [["7"]], True),
+        ("x.csv", "1,0\n2,3\n", "0 1", [["1", "0"], ["2", "3"]], False),
+        ("x.csv", "0,1\n0,1\n", "0 1", [["0", "1"]], True),
+        ("x.csv", "good film;4,5\nbad film;1,5", "1", [["4,5"], ["1,5"]], True),
+        ("x.csv", "sep=,\nx = 1;,ok\n", "0 1", [["x = 1;", "ok"]], False),
+        ("x.csv", "hi, big, world;x\nbye;y", "0 1", [["hi, big, world", "x"], ["bye", "y"]], False),
+        ("x.csv", "a, b,x\nc,y", "1", [[" b"], ["y"]], True),
         ("x.tsv", "1\tHi\n0\tBye\n", "1", [["Hi"], ["Bye"]], False),
         ("x.tsv", "ham\tCount 0,1,2\nham\tBye", "1", [["Count 0,1,2"], ["Bye"]], False),
         ("x.csv", "sep=;\n\nHi, you;ham\n", "0 1", [["Hi, you", "ham"]], False),
@@ -137,3 +147,76 @@ def test_a_table_may_lack_the_answers_column(content):
 def test_a_line_of_a_text_is_the_one_field_of_a_prompt():
     write("x.txt", "Why?\nHow?\n")
     assert records("x.txt", "question", spare="answer") == [["Why?"], ["How?"]]
+
+
+@pytest.mark.parametrize(
+    "content, names, spare, expected",
+    [
+        ("Hello, how are you\nWin now", "0", "1", [["Hello, how are you"], ["Win now"]]),
+        ("Hello, how are you\nWin now", "1", "0", [["Hello, how are you"], ["Win now"]]),
+        ("0,1,1\n1,1,2", "0 1", "2", [["0", "1"], ["1", "1"]]),
+        ("0\n1\n2", "0", "1", [["0"], ["1"], ["2"]]),
+        ("0\nWin now", "0", "1", [["Win now"]]),
+    ],
+)
+def test_each_prompt_is_read_whole(content, names, spare, expected):
+    write("x.csv", content)
+    assert records("x.csv", names, spare) == expected
+
+
+def test_any_table_that_csv_writes_is_read_back_or_gets_a_note(capsys):
+    rng, noted = random.Random(0), 0
+    pieces = [*"aaabbb01é  ,,;|\t\n\"'", ", ", "word", "4,5"]
+    for _ in range(3000):
+        width, has_header = rng.randint(1, 4), rng.random() < 0.5
+        alphabet = rng.sample(pieces, rng.randint(1, 8))
+        rows = [
+            [
+                rng.choice("ab01") + "".join(rng.choices(alphabet, k=rng.randint(0, 4)))
+                for _ in range(width)
+            ]
+            for _ in range(rng.randint(1, 6))
+        ]
+        names = [f"c{i}" if has_header else str(i) for i in range(width)]
+        separator, text = rng.choice(",;\t|"), io.StringIO()
+        how = dict(
+            lineterminator=rng.choice(["\n", "\r\n"]), quoting=rng.choice([0, 0, csv.QUOTE_ALL])
+        )
+        csv.writer(text, delimiter=separator, **how).writerows([names] * has_header + rows)
+        name = rng.choice(["x.csv", "x.tsv"]) if separator == "\t" else "x.csv"
+        write(name, text.getvalue())
+        try:
+            found = records(name, " ".join(names))
+        except ValueError as error:
+            found = error
+        note = capsys.readouterr().err
+        noted += bool(note)
+        assert found == rows or note, text.getvalue()
+    assert noted < 600  # notes must be for the doubtful ones
+
+
+@pytest.mark.parametrize("name, content", [("x.csv", CLEAN), ("x.jsonl", json.dumps(OBJECTS))])
+def test_gzip_is_read_and_a_cut_one_is_refused(name, content, model):
+    packed = gzip.compress(content.encode("utf-16"))
+    write(f"{name}.gz", packed)
+    assert records(f"{name}.gz", "q a") == RECORDS
+    write(f"{name}.gz", packed[:-9])
+    assert "damaged gzip" in refusal(f"eval m {name}.gz --template {{q}}{{a}}")
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("x.parquet", b"PAR1\x15\4", "Parquet.*read_parquet.* x.parquet$"),
+        ("$x", b"ARROW1\0\0", r"Arrow.*read_feather.* '\$x'$"),
+        ("x.arrow", b"\xff\xff\xff\xff\x10\1\0\0", "Arrow.*open_stream"),
+        ("x.xlsx", b"PK\3\4", "Excel.*to_csv"),
+        ("x.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        ("x.gz", gzip.compress(bytes(10**7)), "NULs"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_format_that_we_do_not_read_is_named(name, content, message, model):
+    write(name, content)
+    for flags in "", "--template {q}{a}":
+        assert re.search(message, refusal(f"eval m {name} {flags}"))

@@ -1,12 +1,13 @@
 """What a run trains on, and what it validates on."""
 
+import gzip
 import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FLAGS, PLAYS, SHAPE, log_of, refusal, run, write
+from support import FIXTURES, FLAGS, PLAYS, SHAPE, log_of, refusal, run, write
 
 import jax_transformer as jt
 from gpt2_extras.text import split
@@ -101,17 +102,57 @@ def test_the_fineweb_preset_uses_llm_cs_shards_likewise(monkeypatch):
         ("night_train.txt b.txt", [0, 1], [], []),
         ("night_train.txt acid_test.txt c.txt d.txt e.txt", [0, 1, 2, 3, 4], [], []),
         ("valid.txt test.txt", [0, 1], [], []),
+        ("model.py train.py test_model.py", [0, 1, 2], [], []),
+        ("train/a.py val/b.py", [0], [1], []),
     ],
 )
 def test_one_rule_sorts_files_of_every_kind(given, train, val, left_out):
     paths = [Path("test", name) for name in given.split()]  # that folder's own name says nothing
     for path in paths:
         write(path, "text")
-    sources = split.choose_sources(["test"], [], 4)
+    sources = split.choose_sources(["test"], [], 5)
     found = sources.train, sources.val, sources.left_out
     assert [sorted(paths.index(s.path) for s in part) for part in found] == [train, val, left_out]
     scored = sorted(paths.index(source.path) for source in split.files_to_score(["test"]))
     assert scored == (val or left_out[:1] or train)
+
+
+@pytest.mark.parametrize(
+    "fields, taken",
+    [([], "a.csv.gz b.md readme.txt"), (["q", "a"], "a.csv.gz"), (["line"], "b.md readme.txt")],
+)
+def test_a_folder_gives_the_files_that_suit_the_job(fields, taken):
+    write("f/a.csv.gz", gzip.compress(b"q,a\n1,2"))
+    write("f/b.md", "wide".encode("utf-16"))
+    write("f/c.pyc", b"\xcb\r\r\n\0\0\0\0")
+    write("f/d.jpg", b"\xff\xd8\xff\xe0")
+    write("f/readme.txt", "about")
+    sources = split.choose_sources(["f"], [], 5, fields)
+    assert [source.path.name for source in sources.train] == taken.split()
+    assert len(sources.train + sources.left_out) == 5
+    assert split.files_to_score(["f"], fields) == sources.train
+
+
+def test_a_readme_does_not_stand_in_for_the_parquet_beside_it():
+    write("f/README.md", PLAYS[:2000])
+    write("f/data.parquet", b"PAR1\x15\0")
+    for flags in "", "--template {q}{a}":
+        assert "is Parquet" in refusal(f"f {flags} {FLAGS}")
+
+
+def test_a_run_of_format_4_on_source_files_keeps_its_split():
+    shutil.copytree(FIXTURES / "run_format_4_sources", "run")
+    for i, name in enumerate(["model.py", "train.py", "test_model.py"]):
+        write(f"code/{name}", PLAYS[5000 + 1000 * i :][:1000])
+    for steps in 3, 4:  # the second resumes from a save in the newest format
+        assert "900 tokens to train on" in run(f"code --out run --steps {steps}")
+    assert "2,701 tokens to train on" in run(f"code {FLAGS} --out new")
+
+
+def test_project_gutenbergs_licence_is_pointed_out(capsys):
+    write("book.txt", f"{PLAYS[:900]}\n*** END OF THE PROJECT GUTENBERG EBOOK ***\n{PLAYS[:900]}")
+    run(f"book.txt {FLAGS}")
+    assert "*** END OF" in capsys.readouterr().err
 
 
 def test_folders_that_are_named_one_by_one_form_a_set():

@@ -1,7 +1,6 @@
 """`compare`: runs side by side, to see whether a change helped."""
 
 import ast
-import json
 import math
 import statistics
 from collections import defaultdict
@@ -15,7 +14,8 @@ from tpu_utils import UserError, require
 from .. import Lesson
 from ..model.hub import WEIGHTS
 from ..model.likeness import read_likeness
-from ..model.safetensors import read_notes, read_shapes
+from ..model.run_note import read_run_note
+from ..model.safetensors import read_shapes
 from ..model.vocabulary import checksum, read_tokenizer
 from ..run import report
 from ..run.first_command import read_first_command
@@ -45,23 +45,27 @@ class _Summary:
 
 
 def _summarise(folder: Path) -> _Summary:
-    weights, command = folder / WEIGHTS, read_first_command(folder, [Options])
+    weights = folder / WEIGHTS
+    command = read_first_command(folder, [Options])
     flags = command.flags if command else {}
     with reading(weights):
-        require("run" in (notes := read_notes(weights)), "it has no save of a run")
-        run = json.loads(notes["run"])
-        settings, identity, step = dict(run["settings"]), dict(run["identity"]), int(run["step"])
-        seed, steps, text = int(settings.pop("seed")), int(settings["steps"]), identity["the text"]
-    log = [entry for entry in read_log(folder) if entry["step"] <= step]
+        run = read_run_note(weights)
+        if run is None:
+            raise UserError("it has no save of a run")
+        settings = dict(run.settings)
+        seed = int(settings.pop("seed"))
+        steps = int(settings["steps"])
+        text = run.identity["the text"]
+    log = [entry for entry in read_log(folder) if entry["step"] <= run.step]
     last = next((entry for entry in reversed(log) if "val_loss" in entry), {})
     traits = settings | ({"template": flags["template"]} if "template" in flags else {})
     traits |= {"init": Path(flags["init"])} if "init" in flags else {}
-    traits |= {"resumed": run["changes"]} if run.get("changes") else {}
-    traits |= {name: f"has {value}" for name, value in identity.items() if "text" in name}
-    traits |= {"each_once": bool(run.get("each_once"))}
+    traits |= {"resumed": run.changes} if run.changes else {}
+    traits |= {name: f"has {value}" for name, value in run.identity.items() if "text" in name}
+    traits |= {"each_once": run.each_once}
     is_whole = last.get("step", 0) >= steps
     traits["validated at"] = "the end" if is_whole else f"step {last.get('step', 0)}"
-    leak = "was warned that it validates on what it trains on" if run.get("leaks") else ""
+    leak = "was warned that it validates on what it trains on" if run.leaks else ""
     likeness = read_likeness(weights)
     return _Summary(
         folder=folder,
@@ -69,7 +73,7 @@ def _summarise(folder: Path) -> _Summary:
         traits={name: str(value) for name, value in traits.items()},
         source=folder / (Path(likeness.copy).name if likeness else "not kept"),
         tokenizer=checksum(read_tokenizer(folder, folder)),
-        val_text=str(identity.get("the validation text", f"the last tenth of {text}")),
+        val_text=str(run.identity.get("the validation text", f"the last tenth of {text}")),
         val_tokens=last.get("val_tokens"),
         val_loss=last.get("val_loss"),
         val_right=last.get("val_right"),

@@ -20,7 +20,7 @@ from ..system import hosts
 from ..system.console import alert, say, warn
 from ..text import split
 from ..text.corpus import Corpus, Source
-from ..text.examples import Examples, Template, read_examples
+from ..text.examples import Examples, Template, fields_of, read_examples
 from ..text.text_files import CHUNK
 from ..text.tokenizer import Tokenizer
 from .flags import Using, note_template
@@ -120,6 +120,7 @@ def _read(
     split.note_tables(sources)
     corpus = Corpus(sources, tokenizer, encoding).section(0, how.eval_tokens or None)
     split.require_tokens(corpus, 2)
+    split.note_licence(corpus)
     return corpus
 
 
@@ -129,7 +130,7 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     if how.template or how.stride or how.per_token:
         lesson.require_rows("--template, --stride or --per-token")
     with hosts.together():
-        sources = split.files_to_score(words[1:])
+        sources = split.files_to_score(words[1:], fields_of(how.template), using.encoding)
         config, variables, tokenizer = using.load(lesson, words[0])
         if not how.template:
             note_template(words[0], "without --template, the file is scored as plain text")

@@ -19,6 +19,19 @@ from ..system import debugger
 from ..system.console import alert, warn
 from ..text.tokenizer import Tokenizer
 
+_ELSEWHERE = {  # our flags, and what nanoGPT, llm.c and transformers call them
+    "--steps": "epochs num-epochs num-train-epochs max-iters max-steps iters num-iterations",
+    "--n-ctx": "block-size seq-len sequence-length max-length context",
+    "--lr": "learning-rate",
+    "--warmup": "warmup-iters warmup-steps",
+    "--clip": "grad-clip max-grad-norm",
+    "--out": "out-dir output-dir",
+    "--init": "init-from",
+    "--eval-every": "eval-interval",
+    "--tokens": "max-new-tokens",
+    "--samples": "num-samples",
+}
+
 
 class Parser(argparse.ArgumentParser):
     """Makes a flag of each field of `kinds`. A flag that is not given stays absent."""
@@ -47,9 +60,19 @@ class Parser(argparse.ArgumentParser):
         if way := ways.get(kind):
             self._group.add_argument(spelling(field.name), help=about.replace("%", "%%"), **way)
 
+    def _hint(self, word: str) -> str:
+        name = word.partition("=")[0].lstrip("-").replace("_", "-")
+        meant = next((flag for flag, names in _ELSEWHERE.items() if name in names.split()), "")
+        ours = [flag for flag in (meant or f"--{name}",) if flag in self._option_string_actions]
+        unit = ", which counts updates and not passes" if "epochs" in name else ""
+        return f"; here that is {ours[0]}{unit}" if ours else ""
+
     def flags(self, argv: Sequence[str]) -> tuple[list[str], Flags]:
         """The words that are not flags, and the flags."""
-        flags = vars(self.parse_intermixed_args(argv))
+        known, unknown = self.parse_known_intermixed_args(argv)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{self._hint(unknown[0])}")
+        flags = vars(known)
         for name, value in flags.items():
             if isinstance(value, int | float) and not 0 <= value < 2**31:
                 self.error(f"{spelling(name)} must be from 0 to 2**31 - 1, not {value}")

@@ -1,6 +1,5 @@
 """`sample`: from a prompt to text on the screen."""
 
-import codecs
 import io
 import json
 import math
@@ -26,7 +25,7 @@ from ..system import hosts
 from ..system.console import alert, say, say_sampled, warn
 from ..text.examples import Template
 from ..text.records import TABLES, read_records
-from ..text.text_files import decode, read_text
+from ..text.text_files import decode, read_text, suffix_of
 from ..text.tokenizer import Tokenizer
 from .flags import Using, note_template, template_of
 
@@ -78,11 +77,9 @@ def _generate(
 
 
 def _with_prompt(prompt: str, ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[str]:
-    """The prompt in one piece, and then each token. One may end inside a character, which waits."""
-    pieces = chain(
-        [prompt.encode(errors="surrogateescape")], (tokenizer.to_bytes([i]) for i in ids)
-    )
-    return codecs.iterdecode(pieces, "utf-8", "replace")
+    """The prompt in one piece, with U+FFFD for bytes that are not UTF-8, and then each token."""
+    shown = prompt.encode(errors="surrogateescape").decode(errors="replace")
+    return chain([shown], tokenizer.stream(ids))
 
 
 def continue_text(lesson: Lesson, model: Model, prompt: str, how: Sampling) -> Iterator[str]:
@@ -137,7 +134,8 @@ def _as_json(record: dict[str, Any]) -> str:
 
 def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> None:
     """A line for each sample of each record. Line i has the seed `how.seed + i`."""
-    (config, _, tokenizer), template = model, Template(how.template)
+    config, _, tokenizer = model
+    template = Template(how.template)
     *names, last = template.names
     require(names, "the template has no field before its answer: give another with --template")
     if not how.template.endswith("}"):
@@ -148,7 +146,8 @@ def _say_answers(lesson: Lesson, model: Model, how: Sampling, encoding: str) -> 
         prompt = template.fill([*values, ""])[0]
         if how.template == _FOR_LINES:
             prompt = prompt.rstrip(" ")  # a spare space would derail the model
-        ids, seeded = tokenizer.encode(prompt), replace(how, seed=how.seed + i * how.samples)
+        ids = tokenizer.encode(prompt)
+        seeded = replace(how, seed=how.seed + i * how.samples)
         answers: Iterable[str | None] = [None] * how.samples
         if len(ids) > config.n_ctx:
             problem = f"{len(ids):,} tokens do not fit the context of {config.n_ctx:,}"
@@ -172,14 +171,18 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     require(len(words) <= 1, "sample takes one MODEL: put the text to continue after --prompt")
     using, how = fill(Using, flags), fill(Sampling, flags)
     with hosts.together():
-        name, prompt = words[0] if words else _newest_run(), how.read_prompt(using.encoding)
+        name = words[0] if words else _newest_run()
+        prompt = how.read_prompt(using.encoding)
         require(not how.prompts or os.path.exists(how.prompts), f"there is no file {how.prompts}")
+        require(
+            not os.path.isdir(how.prompts), f"--prompts takes a file, not the folder {how.prompts}"
+        )
         config, variables, tokenizer = using.load(lesson, name)
     check_shortcuts(lesson, config, "cache")
     model = config, move_to_device(variables), tokenizer
     with using.watching(lesson):
         if how.prompts:
-            for_lines = "" if Path(how.prompts).suffix.lower() in TABLES else _FOR_LINES
+            for_lines = "" if suffix_of(Path(how.prompts)) in TABLES else _FOR_LINES
             template = how.template or template_of(name) or for_lines
             return _say_answers(lesson, model, replace(how, template=template), using.encoding)
         note_template(name, "a prompt should be all of that up to the last field")

@@ -13,9 +13,9 @@ from ..text.split import Sources, sort_by_name
 from . import config_file
 
 
-def model_fields(lesson: Lesson, run: dict[str, Any], model: str | Path) -> dict[str, Any]:
+def model_fields(lesson: Lesson, saved: dict[str, Any], model: str | Path) -> dict[str, Any]:
     """The fields added to a Config were kept only among the settings of the run."""
-    settings = config_file.from_json(run["settings"])
+    settings = config_file.from_json(saved)
     config_file.require_fields(settings, [lesson.Config, lesson.Recipe], model)
     names = {field.name for field in fields(lesson.Config)}
     config = lesson.Config(**{name: settings[name] for name in names & set(settings)})

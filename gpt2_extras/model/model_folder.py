@@ -17,6 +17,7 @@ from ..system.files import Pieces, read_json, reading, require_same, write_files
 from ..text.tokenizer import Tokenizer
 from . import config_file, format_1, hub, likeness
 from .hub import WEIGHTS
+from .run_note import read_run_note
 from .safetensors import pack_tensors, read_notes, read_tensors
 from .vocabulary import checksum, read_tokenizer, tokenizer_files
 
@@ -33,8 +34,8 @@ def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
     with reading(folder / WEIGHTS):
         if "config" in notes:
             trained = config_file.from_json(json.loads(notes["config"]))
-        elif "run" in notes:
-            trained = format_1.model_fields(lesson, json.loads(notes["run"]), model)
+        elif run := read_run_note(folder / WEIGHTS):
+            trained = format_1.model_fields(lesson, run.settings, model)
             found = trained | found
         else:
             trained = found
@@ -47,13 +48,11 @@ def read_config(lesson: Lesson, folder: Path, model: str | Path) -> Config:
 
 def doubts(lesson: Lesson, config: Config, folder: Path, training: bool = False) -> list[str]:
     """Warnings of the ways in which this lesson's model is not the one that the run trained."""
-    weights, found = folder / WEIGHTS, []
-    notes = read_notes(weights) if weights.exists() else {}
-    if "run" in notes:
-        with reading(weights):
-            settings = dict(json.loads(notes["run"])["settings"])
+    weights = folder / WEIGHTS
+    found = []
+    if run := read_run_note(weights):
         for name, value in config_file.model_fields(config).items():
-            if name not in settings and name not in config_file.SHAPE:
+            if name not in run.settings and name not in config_file.SHAPE:
                 found.append(f"{folder} was trained without {name}, whose default is {value!r}")
     return [*found, *filter(None, [likeness.difference(lesson, config, weights, training)])]
 

@@ -17,6 +17,7 @@ from .safetensors import read_notes
 _UNSUPPORTED = """normalizer add_prefix_space add_bos_token add_eos_token special_tokens lstrip
     rstrip single_word dropout continuing_subword_prefix end_of_word_suffix ignore_merges
     split_special_tokens cls""".split()
+_IF_NO_END = f"if it has none, train it again with special_tokens=[{END_OF_TEXT!r}]"
 _LISTS_OF_ROLES = "additional_special_tokens", "extra_special_tokens"
 _RARE_BYTES = [*range(9), *range(14, 32), 192, 193, *range(241, 256)]  # these may have no token
 _DIGITS = {"type": "Digits", "individual_digits": True}
@@ -59,7 +60,10 @@ def _roles(options: dict[str, Any], known: set[str], folder: Path) -> dict[str, 
             roles[name] = _content(token)
     roles["eos_token"] = roles.get("eos_token") or usual or ("</s>" if "</s>" in known else None)
     remedy = f'put {{"eos_token": "THE TOKEN"}} in {folder / "tokenizer_config.json"}'
-    require(roles["eos_token"], f"the tokenizer does not say which token ends a text: {remedy}")
+    require(
+        roles["eos_token"],
+        f"the tokenizer does not say which token ends a text: {remedy}; {_IF_NO_END}",
+    )
     return roles
 
 
@@ -123,7 +127,9 @@ def read_tokenizer(folder: Path, model: str | Path) -> Tokenizer:
         added = {text: vocab[text] for text in special if text in vocab} | added
         merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in bpe["merges"]]
         needed = set(ALPHABET) - {ALPHABET[byte] for byte in _RARE_BYTES if merges}
-        missing = {*needed, *map("".join, merges), roles["eos_token"]} - {*vocab, *added}
+        has_end = roles["eos_token"] in {*vocab, *added}
+        require(has_end, f"{refusal}: it lacks its end token, {roles['eos_token']!r}; {_IF_NO_END}")
+        missing = {*needed, *map("".join, merges)} - {*vocab, *added}
         require(not missing, f"{refusal}: it lacks tokens such as {sorted(missing)[:3]}")
         tokenizer = Tokenizer(vocab, merges, added, roles["eos_token"], roles, lone_digits)
     _require_whole(tokenizer, source)

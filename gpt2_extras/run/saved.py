@@ -6,7 +6,6 @@ the optimizer file, which is there already. The one before is deleted only after
 
 from __future__ import annotations
 
-import json
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,17 +15,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_utils import require
+from tpu_utils import UserError, require
 
 from .. import Config, Lesson, TrainState
 from ..model import config_file, model_folder
 from ..model.hub import TOKENIZER_FILES, WEIGHTS
-from ..model.safetensors import read_notes, read_tensors
+from ..model.run_note import read_run_note
+from ..model.safetensors import read_tensors
 from ..system.console import alert
 from ..system.files import reading, require_same
+from ..text.split import NEWEST
 from .first_command import FirstCommand, command_line, read_first_command
 
-VERSION = 4
+VERSION = NEWEST
 
 
 @dataclass(frozen=True)
@@ -60,36 +61,36 @@ def read_saved(lesson: Lesson, folder: Path, options: Any) -> Saved | None:
 
     `options` is the dataclass of the flags that are not the lesson's.
     """
-    refusal, weights = f"cannot resume {folder}, so use another --out", folder / WEIGHTS
+    refusal = f"cannot resume {folder}, so use another --out"
+    weights = folder / WEIGHTS
     if not weights.exists():
         patterns = "config.json", "optimizer-*.safetensors", *TOKENIZER_FILES
         taken = any(any(folder.glob(pattern)) for pattern in patterns)
         first_save_was_cut = Path(f"{weights}.tmp").exists()
         require(not taken or first_save_was_cut, f"{refusal}: it lacks {WEIGHTS}")
         return None
-    notes, kinds = read_notes(weights), [lesson.Config, lesson.Recipe]
-    require("run" in notes, f"{refusal}: it holds a model that was not trained here")
+    run = read_run_note(weights)
+    if run is None:
+        raise UserError(f"{refusal}: it holds a model that was not trained here")
+    require(run.version <= VERSION, f"{refusal}: a later release wrote it")
+    kinds = [lesson.Config, lesson.Recipe]
     with reading(weights):
-        run = json.loads(notes["run"])
-        require(run["version"] <= VERSION, f"{refusal}: a later release wrote it")
-        identity, settings = dict(run["identity"]), dict(run["settings"])
-        config_file.require_fields(settings, kinds, folder)
-        sound = config_file.well_typed(kinds, settings)
-        if odd := {*settings, *config_file.SHAPE, "steps", "warmup"} - set(sound):
+        config_file.require_fields(run.settings, kinds, folder)
+        sound = config_file.well_typed(kinds, run.settings)
+        if odd := {*run.settings, *config_file.SHAPE, "steps", "warmup"} - set(sound):
             raise ValueError(f"its setting {min(odd)} is not valid")
-        is_first = run["version"] == 1 or run.get("format_1_split")
-        how = int(run.get("began", 1 if is_first else 3)), bool(run.get("each_once"))
-        command = read_first_command(folder, [options, *kinds])
-        changes = str(run.get("changes", ""))
-        return Saved(int(run["step"]), identity, settings, *how, command, changes)
+    command = read_first_command(folder, [options, *kinds])
+    return Saved(
+        run.step, run.identity, run.settings, run.began, run.each_once, command, run.changes
+    )
 
 
 def where_to_resume(folder: Path) -> str:
     """For a host that has lost another."""
-    with suppress(ValueError, LookupError, TypeError):
-        step = int(json.loads(read_notes(folder / WEIGHTS)["run"])["step"])
-        save = f"the save of step {step} in {folder} on {platform.node()}"
-        return f"run the command on every host with --out {folder}, to resume from {save}"
+    with suppress(UserError):
+        if run := read_run_note(folder / WEIGHTS):
+            save = f"the save of step {run.step} in {folder} on {platform.node()}"
+            return f"run the command on every host with --out {folder}, to resume from {save}"
     return "run the command on every host; training resumes from the last save in its --out"
 
 

@@ -15,7 +15,7 @@ from ..model.vocabulary import load_tokenizer
 from ..system.chips import count_weights
 from ..system.debugger import wants_nans
 from ..system.files import require_same
-from ..text.examples import Template
+from ..text.examples import Template, fields_of
 from ..text.split import Sources, choose_sources, listed, require_outside
 from ..text.tokenizer import Tokenizer
 from .first_command import FirstCommand, spelling, this_command
@@ -210,10 +210,14 @@ def make_plan(
     """
     saved = resumed[0] if resumed else None
     values, origins = _resolve(lesson, flags, saved)
-    options, recipe = fill(Options, values), fill(lesson.Recipe, values)
-    out, origins["n_vocab"] = Path(options.out), "the tokenizer"
+    options = fill(Options, values)
+    recipe = fill(lesson.Recipe, values)
+    out = Path(options.out)
+    origins["n_vocab"] = "the tokenizer"
     require_outside(out, [*texts, *options.val])
-    sources = choose_sources(texts, options.val, saved.began if saved else VERSION)
+    first_format = saved.began if saved else VERSION
+    names = fields_of(options.template)
+    sources = choose_sources(texts, options.val, first_format, names, options.encoding)
 
     if saved:
         shape = config_file.SHAPE if options.init else ["n_vocab"]  # no preset changes these

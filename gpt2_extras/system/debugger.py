@@ -30,26 +30,25 @@ def swapped(owner: object, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
-def unwatched() -> Iterator[io.StringIO]:
-    """Nothing in this block stops or prints. Gives what it would have said.
+def unwatched() -> Iterator[None]:
+    """Nothing in this block stops or prints.
 
     It patches the whole process, so only commands use it, and never a library call.
     pdb, ipdb and their kin all build on bdb. Other prompts, like code.interact, find no input.
     """
-    said = io.StringIO()
 
     def skip(*args: Any, **kwargs: Any) -> None:
-        said.write("breakpoint\n")
+        pass
 
     tracer = sys.gettrace()
     with (
-        swapped(sys, breakpointhook=skip, stdin=io.StringIO(), stdout=said),
+        swapped(sys, breakpointhook=skip, stdin=io.StringIO(), stdout=io.StringIO()),
         swapped(bdb.Bdb, set_trace=skip, break_here=lambda *args: False),
-        swapped(pdb.Pdb, set_trace=skip),  # or Python 3.14 would reuse a Pdb that prints to `said`
+        swapped(pdb.Pdb, set_trace=skip),  # or Python 3.14 would reuse a Pdb that prints nothing
     ):
         sys.settrace(None)
         try:
-            yield said
+            yield
         finally:
             sys.settrace(tracer)
 

@@ -66,7 +66,7 @@ def blaming(source: Source) -> Iterator[None]:
     except UserError as error:
         if source.folder is None:
             raise
-        remedy = f"name the texts, as in {source.folder / '*.txt'}"
+        remedy = f"move it out of {source.folder}, or name the other files one by one"
         raise UserError(f"{error}; or if it is not meant to be read, {remedy}") from None
 
 

@@ -64,6 +64,10 @@ class Template:
         return answer.removeprefix(self._spaces).removesuffix(_unended(self._between[-1], end))
 
 
+def fields_of(template: str) -> list[str]:
+    return Template(template).names if template else []
+
+
 def _unended(answer: str, end: str) -> str:
     """Without an end token of its own. Every answer gets one, and a sample stops there."""
     while answer.rstrip().endswith(end):

@@ -13,13 +13,18 @@ from tpu_utils import require
 
 from ..system.console import warn
 from .corpus import Corpus, Source, blaming, find_sources
+from .folders import suitable
 from .records import TABLES
-from .text_files import CHUNK
+from .text_files import CHUNK, suffix_of
 from .token_files import is_token_file, open_tokens, require_plausible
 from .tokenizer import Tokenizer
 
 _ROLES = dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 _ROLES |= {"train": "train", "training": "train", "test": "test"}
+# Source files. A train.py is not one to train on.
+_CODE = """.py .pyi .ipynb .sh .c .h .cc .cpp .hpp .cu .cs .go .java .kt .js .jsx .ts .tsx .jl .lua
+    .m .php .pl .r .rb .rs .scala .sql .swift .toml .yaml .yml""".split()
+NEWEST = 5  # the format of the run folder. A run keeps the choice of files with which it began.
 _PASSAGES = 1000  # sought from the validation text, evenly spread
 _PIECES = 512  # searched of the training text, at most: all of it up to 134M tokens
 _CLEAR_SHARE = 0.05
@@ -55,6 +60,8 @@ def _roles(sources: list[Source], began: int) -> dict[Source, str]:
     for source in sources:
         top = source.folder.parent if source.folder and several else source.folder
         name = str(source.path.relative_to(top or source.path.parent)).lower()
+        if began >= 5 and suffix_of(source.path) in _CODE:
+            name = os.path.dirname(name)
         if began < 4:
             name = re.sub("dev|test", "x", source.path.stem.lower()) * is_token_file(source.path)
         for word in re.findall("[a-z]+", name):
@@ -64,7 +71,7 @@ def _roles(sources: list[Source], began: int) -> dict[Source, str]:
     return roles if began < 4 or len(alike) <= 2 * len(roles) else {}  # or they are only titles
 
 
-def sort_by_name(sources: list[Source], began: int = 4) -> Sources:
+def sort_by_name(sources: list[Source], began: int = NEWEST) -> Sources:
     """Use train, val and test files as a set, and leave out what lies with it, such as raw text.
 
     Token files to train on, with no others, still have their folder's texts left out.
@@ -92,7 +99,7 @@ def sort_by_name(sources: list[Source], began: int = 4) -> Sources:
 
 def note_tables(sources: list[Source]) -> None:
     """For files that are about to be read without a template."""
-    if tables := [source for source in sources if source.path.suffix.lower() in TABLES]:
+    if tables := [source for source in sources if suffix_of(source.path) in TABLES]:
         problem = f"{listed(tables)} will be read as plain text, with its field names and escapes"
         warn(f"{problem}; --template makes an example of each record")
 
@@ -116,17 +123,32 @@ def _inode(source: Source) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _for_scoring(texts: Sequence[str], began: int = 4) -> Sources:
+def _sorted_files(
+    texts: Sequence[str], began: int, fields: Sequence[str], encoding: str
+) -> tuple[list[Source], Sources]:
+    """The files that suit a template of these `fields`, and all the files by their roles."""
     found = find_sources(texts)
-    named, roles = sort_by_name(found, began), _roles(found, began)
+    taken = suitable(found, fields, encoding) if began >= 5 else found
+    named = sort_by_name(taken, began)
+    named.left_out.extend(sorted(set(found) - set(taken), key=lambda source: source.path))
+    return taken, named
+
+
+def _for_scoring(texts: Sequence[str], began: int, fields: Sequence[str], encoding: str) -> Sources:
+    taken, named = _sorted_files(texts, began, fields, encoding)
+    roles = _roles(taken, began)
     val = named.val or [source for source in named.left_out if roles.get(source) == "test"]
     scored = val + [source for source in named.train if not (val and source in roles)]
-    return Sources([], scored, sorted(set(found) - set(scored), key=lambda source: source.path))
+    return Sources(
+        [], scored, sorted({*taken, *named.left_out} - set(scored), key=lambda source: source.path)
+    )
 
 
-def files_to_score(texts: Sequence[str]) -> list[Source]:
+def files_to_score(
+    texts: Sequence[str], fields: Sequence[str] = (), encoding: str = "utf-8"
+) -> list[Source]:
     """The files of `eval`. Of a set, those are the val files, or else the test files."""
-    sources = _for_scoring(texts)
+    sources = _for_scoring(texts, NEWEST, fields, encoding)
     _check_early(sources.val)
     if sources.left_out:
         warn(f"scoring {listed(sources.val)}, and leaving out {listed(sources.left_out)}")
@@ -139,14 +161,20 @@ def require_outside(out: Path, texts: Sequence[str]) -> None:
         require(not inside, f"{out} is inside the text, and would be read as text: move --out")
 
 
-def choose_sources(texts: Sequence[str], val: Sequence[str], began: int) -> Sources:
+def choose_sources(
+    texts: Sequence[str],
+    val: Sequence[str],
+    began: int,
+    fields: Sequence[str] = (),
+    encoding: str = "utf-8",
+) -> Sources:
     """Sort the files of a training command, as the format in which the run `began` does."""
     if began == 1:
         require(not val, "this run validates on its last tenth: drop --val, or use another --out")
         return Sources(find_sources(texts), format_1=True)
-    sources = sort_by_name(find_sources(texts), began)
+    _, sources = _sorted_files(texts, began, fields, encoding)
     if val:
-        named = _for_scoring(val, began)
+        named = _for_scoring(val, began, fields, encoding)
         raw = [source for source in sources.left_out if not _roles([source], began)]
         if set(map(_inode, named.val)) & set(map(_inode, raw)):
             warn("--val lies with the train files; if they were made from it, val_loss is too good")
@@ -166,6 +194,16 @@ def require_tokens(corpus: Corpus, n: int, what: str = "the text") -> None:
     require(len(corpus) >= n, f"{what} has {len(corpus)} tokens, and needs at least {n}")
 
 
+def note_licence(corpus: Corpus) -> None:
+    """For a text whose end is scored. Project Gutenberg's books end in pages of English."""
+    tail = corpus.read(max(0, len(corpus) - 2**15), len(corpus))
+    if re.search(
+        rb"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG", corpus.tokenizer.to_bytes(tail), re.I
+    ):
+        problem = "the text ends in Project Gutenberg's licence, so its score is partly of that"
+        warn(f"{problem}: delete all from the line that begins with *** END OF")
+
+
 def read_split(
     sources: Sources, tokenizer: Tokenizer, encoding: str, n_ctx: int
 ) -> tuple[Corpus, Corpus, dict[str, str]]:
@@ -175,11 +213,13 @@ def read_split(
     identity = {"the text": text.fingerprint()}
     if not sources.val:
         require_tokens(text, max(11, math.ceil((n_ctx + 1) / 0.9)))
+        note_licence(text)
         cut = len(text) * 9 // 10
         return text.section(0, cut), text.section(cut, None), identity
     val = Corpus(sources.val, tokenizer, encoding)
     require_tokens(text, n_ctx + 1)
     require_tokens(val, 2, "the validation text")
+    note_licence(val)
     identity["the validation text"] = val.fingerprint()
     problem = f"{listed(sources.val)} is a copy of the training text, so val_loss would be too good"
     require(len(set(identity.values())) == 2, f"{problem}: validate on another")

@@ -1,9 +1,12 @@
 """Text files, read in pieces."""
 
 import codecs
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,11 +14,9 @@ from typing import Any, BinaryIO
 
 from tpu_utils import UserError, require
 
+from .formats import why_not_text
+
 CHUNK = 2**18  # text is handled in pieces of this size, so that memory holds little but tokens
-_NOT_TEXT = (  # how PDFs, archives, office files and pictures begin
-    rb"%PDF-|PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|\xd0\xcf\x11\xe0"
-    rb"|(?s:.{257})ustar *\x00|{\\rtf1|\x89PNG|\xff\xd8\xff"
-)
 _MARKED = "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"  # the longer marks first
 
 
@@ -52,7 +53,8 @@ def decode(raw: Any, name: str, encoding: str, head_only: bool = False) -> Itera
     """
     file: Any = io.BufferedReader(raw, CHUNK)
     head = file.peek()
-    require(not re.match(_NOT_TEXT, head), f"{name} is not text: unpack it, or save it as .txt")
+    problem = why_not_text(head, name)
+    require(not problem, problem)
     remedy = "name its --encoding (gbk, cp1252, utf-16-le)"
     if marked := [codec for codec in _MARKED if head.startswith("\ufeff".encode(codec))]:
         encoding, remedy = marked[0], "its byte order mark says that it is, so mend it"
@@ -74,6 +76,25 @@ def decode(raw: Any, name: str, encoding: str, head_only: bool = False) -> Itera
         raise UserError(f"{wrong}: {remedy}") from None
 
 
+def suffix_of(path: Path) -> str:
+    """Of the file as it is once unpacked: ".csv" for data.CSV.gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Any]:
+    with open(path, "rb") as file:
+        try:
+            yield gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is a damaged gzip file ({error}): fetch it again") from None
+
+
+def first_bytes(path: Path) -> bytes:
+    with _unpacked(path) as file:
+        return file.read(1024)
+
+
 def read_text(path: Path, encoding: str, head_only: bool = False) -> Iterator[str]:
-    with io.FileIO(path) as raw:
-        yield from decode(raw, str(path), encoding, head_only)
+    with _unpacked(path) as file:
+        yield from decode(file, str(path), encoding, head_only)

@@ -314,7 +314,7 @@ def test_another_programs_log_is_never_overwritten():
 # ---- Folders of released formats ----------------------------------------------------------------
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_a_folder_of_each_format_resumes(version):
     shutil.copytree(FIXTURES / f"run_format_{version}", "run")
     assert run("sample run --prompt To --tokens 1").startswith("To")
