@@ -29,7 +29,8 @@ Context, VariableContext = jt.Context, jt.VariableContext
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend their time compiling
+if "jax_disable_most_optimizations" in jax.config.values:  # tiny models spend their time compiling
+    jax.config.update("jax_disable_most_optimizations", True)
 
 TINY = Config(n_vocab=257, n_ctx=16, n_embd=16, n_head=2, n_layer=2, init_std=0.3)
 ONE_LAYER = replace(TINY, n_layer=1)

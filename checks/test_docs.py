@@ -144,6 +144,21 @@ def test_part_one_alone_trains_once_and_samples_from_several_prompts():
     assert sum(word in known for word in words) > len(words) / 3 > 5
 
 
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=str)
+def test_no_command_carries_a_comment(page):
+    """In zsh, the shell of a Mac, a pasted comment becomes arguments."""
+    commands = "".join(blocks(page, "(?:sh|powershell)")).splitlines()
+    commands += re.findall(r"(?m)^\$ .*", "".join(blocks(page, "console")))
+    assert not [command for command in commands if re.search(r"(^|\s)#", command)]
+
+
+def test_the_per_token_table():
+    Path("cat.txt").write_text("The cat sat on the mat.")
+    copy_product("gpt2_extras")
+    command, _, shown = blocks("docs/scores.md", "console")[0].split("$ ")[2].partition("\n")
+    assert_shows(run_shell(command), shown)
+
+
 def test_the_readmes_snippet():
     _, excerpt, snippet = blocks("README.md", "python")
     assert excerpt in PRODUCT.read_text()

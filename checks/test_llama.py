@@ -43,7 +43,7 @@ def smol_folder():
 @pytest.fixture
 def llama(monkeypatch):
     copy_product("gpt2_extras", "docs")
-    Path("llama.py").write_text(finish(start("docs/apply.py llama.md"))[0])
+    run_shell(blocks(PAGE, "sh")[0])
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "llama", raising=False)
     return importlib.import_module("llama")

@@ -1,11 +1,13 @@
-"""Print the lesson with a page's diffs applied: all of them, or those under the headings named.
+"""Write the lesson with a page's diffs applied: all of them, or those under the headings named.
 
-    python docs/apply.py llama.md > llama.py
-    python docs/apply.py editing.md "A sliding window" LoRA > mine.py
+    python docs/apply.py llama.md --out llama.py
+    python docs/apply.py editing.md "A sliding window" LoRA --out mine.py
 
-With LESSON=mine in the environment, it starts from mine.py and not from jax_transformer.py.
+Without --out, it prints the result. With LESSON=mine in the environment, it starts from mine.py
+and not from jax_transformer.py.
 """
 
+import argparse
 import os
 import re
 import sys
@@ -45,10 +47,25 @@ def _edited(page: str, headings: list[str]) -> str:
     return source
 
 
+def _write(source: bytes, path: Path) -> None:
+    if path.exists() and path.read_bytes() != source:
+        raise ValueError(f"{path} exists, and may hold your edits: delete it, or name another file")
+    path.write_bytes(source)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("page")
+    parser.add_argument("headings", nargs="*")
+    parser.add_argument("--out", type=Path)
+    flags = parser.parse_intermixed_args()
     try:
-        sys.stdout.buffer.write(_edited(sys.argv[1], sys.argv[2:]).encode())
+        edited = _edited(flags.page, flags.headings).encode()
+        if flags.out:
+            _write(edited, flags.out)
+        else:
+            sys.stdout.buffer.write(edited)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

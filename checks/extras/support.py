@@ -61,6 +61,14 @@ def write(path, content):
     Path(path).write_bytes(content.encode() if isinstance(content, str) else bytes(content))
 
 
+def link(target, path):
+    try:
+        Path(path).symlink_to(target)
+        Path(path).readlink()
+    except OSError:
+        pytest.skip("Windows lets only administrators and developers make links")
+
+
 def with_merges(*merges):
     vocab = {token: i for token, i in jt.Tokenizer().vocab.items() if i < 256}
     vocab |= {"".join(pair): 256 + i for i, pair in enumerate(merges)}

@@ -144,6 +144,7 @@ def test_a_mistake_gets_one_line(command, cause):
     assert cause in refusal(command)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="there, the memory is not checked")
 def test_a_model_beyond_the_hosts_memory_is_refused(monkeypatch):
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 10**6, "SC_PAGE_SIZE": 4000}.get)
     assert "need 7 GB of memory, and this machine has 4" in refusal("--n-embd 4096")
@@ -196,3 +197,10 @@ def test_a_usual_mistake_leads_to_its_remedy(command, message, model):
         write(f"{folder}/merges.txt", "")
     write("named/tokenizer_config.json", '{"eos_token": "<|endoftext|>"}')
     assert message in refusal(command)
+
+
+def test_a_pipe_gets_utf8_whatever_the_code_page(model, monkeypatch):
+    monkeypatch.delenv("PYTHONIOENCODING", raising=False)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(pipe := io.BytesIO(), "cp1252"))
+    jt.main("sample m --prompt Привет --tokens 0".split())
+    assert pipe.getvalue() == "Привет".encode()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PLAYS, with_merges, write
+from support import PLAYS, link, with_merges, write
 
 import jax_transformer as jt
 from gpt2_extras.text import text_files
@@ -115,7 +115,7 @@ def test_a_picture_among_texts_gets_the_advice_to_name_them():
 @pytest.mark.parametrize("target", ["..", "link", "nowhere"])
 def test_a_link_in_a_loop_is_named(target):
     write("f/sub/a", "a")
-    os.symlink(target, "f/sub/link")
+    link(target, "f/sub/link")
     with pytest.raises(UserError, match="link is a link.*loop"):
         tokens_of("f")
 

@@ -119,6 +119,11 @@ def test_cores_become_devices_that_divide_the_batch(monkeypatch, cores, rows, de
     assert settings == {"jax_num_cpu_devices": devices}
 
 
+def test_a_jax_without_the_option_for_haste_still_runs(monkeypatch):
+    monkeypatch.setattr(jax, "config", Mock(values={}))
+    assert chips.hasty_compiler()(lambda: "ran")() == "ran" and not jax.config.update.called
+
+
 def test_haste_lasts_only_for_its_block():
     def is_hasty():
         options = get_compile_options(1, 1).executable_build_options.debug_options

@@ -259,6 +259,14 @@ def test_a_model_is_downloaded_once_and_then_works_offline(model, hub, monkeypat
     assert not hub.asked
 
 
+def test_a_python_without_certificates_is_told_so(hub, monkeypatch):
+    def fail(*args, **kwargs):
+        raise OSError("[SSL: CERTIFICATE_VERIFY_FAILED] unable to get local issuer certificate")
+
+    monkeypatch.setattr("urllib.request.urlopen", fail)
+    assert "Install Certificates.command" in refusal("sample tiny")
+
+
 def test_a_cut_download_caches_nothing(model, hub):
     hub.cut = True
     with pytest.raises(UserError, match="cut short.*in a folder"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FIXTURES, FLAGS, PLAYS, SHAPE, log_of, refusal, run, write
+from support import FIXTURES, FLAGS, PLAYS, SHAPE, link, log_of, refusal, run, write
 
 import jax_transformer as jt
 from gpt2_extras.text import split
@@ -184,7 +184,7 @@ def test_val_names_the_validation_text_and_all_else_is_trained_on(trained_on):
 def test_validating_on_the_training_text_is_refused(val):
     Path("f").mkdir()
     shutil.copy("text.txt", "f")
-    os.symlink("f/text.txt", "link")
+    link("f/text.txt", "link")
     assert "too good" in refusal(f"f --val {val} {FLAGS}")
 
 
@@ -223,7 +223,7 @@ def test_a_leak_is_reported_at_the_start_and_at_the_end(texts):
     write("books/a.txt", PLAYS[:9000])
     write("books/b.txt", PLAYS[9000:12000])
     write("copy.txt", PLAYS[9000:12000])
-    os.symlink("books/b.txt", "link")
+    link("books/b.txt", "link")
     before, after = run(f"{texts} {FLAGS}").split("step     6")
     assert "100% of the validation text" in before and "100% of" in after.splitlines()[1]
 

@@ -125,6 +125,9 @@ def _find(model: str | Path, needed: str, any_kind: bool) -> Path:
     except OSError as error:
         problem = f"{name} is not a folder, and its download failed ({error})"
         remedy = "check the name, or put the model's files in a folder and give that"
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            remedy = "this Python does not trust the server, as when it has no certificates"
+            remedy += "; on a Mac, run Install Certificates.command in /Applications/Python 3.x"
         require((folder / needed).exists(), f"{problem}: {remedy}")  # another process may have it
     return folder
 

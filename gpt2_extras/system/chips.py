@@ -58,6 +58,9 @@ def use_cpu_cores(rows: int) -> None:
 def hasty_compiler() -> Iterator[None]:
     """For code that runs only once: a CPU would spend longer on optimising it than on running."""
     option = "jax_disable_most_optimizations"
+    if option not in jax.config.values:  # a JAX without it is only slower
+        yield
+        return
     before = jax.config.values[option]
     jax.config.update(option, before or jax.default_backend() == "cpu")
     try:

@@ -20,6 +20,11 @@ def prepare_streams() -> None:
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:  # this also keeps our files off its descriptor
             setattr(sys, name, open(os.devnull, mode))
+    for stream in sys.stdout, sys.stderr:  # on Windows, a pipe or a file would get a code page
+        if isinstance(stream, io.TextIOWrapper) and not (
+            stream.isatty() or os.getenv("PYTHONIOENCODING")
+        ):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 

@@ -113,6 +113,8 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
+            if sys.platform == "win32":  # it removes no file that is open, ours or another run's
+                file.close()
             with suppress(OSError):
                 for new in made if set(folder.iterdir()) == before else []:
                     new.rmdir() if new.is_dir() else new.unlink()
