@@ -106,8 +106,9 @@ def test_the_two_files_of_version_1_1_run_beside_these_extras():
     assert finish(start("-c", [script]))[0].startswith("16 <class")
 
 
-def test_the_two_files_of_version_1_2_run_beside_these_extras():
-    shutil.copytree(ROOT / "checks/fixtures/lesson_1.2", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", ["1.2", "1.3"])
+def test_the_two_files_of_later_versions_run_beside_these_extras(version):
+    shutil.copytree(ROOT / f"checks/fixtures/lesson_{version}", ".", dirs_exist_ok=True)
     old, task = with_extras("jax_transformer.py"), "--template {line}"
     Path("text.txt").write_text("\n".join(PLAYS[5000:7000].split()))
     assert "warning" not in finish(start(old, TINY, task, "--steps 2 --debug --out run"))[1]
