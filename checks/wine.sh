@@ -16,6 +16,8 @@ if [ ! -d "$work/prefix" ]; then
   # pip takes its markers from this Linux, so it would leave out pytest's colorama.
   pip install -q --no-compile --target "$work/python/Lib/site-packages" --platform win_amd64 \
     --python-version 3.12 --only-binary=:all: -r "$root/requirements.txt" colorama
+  # Wine 8 lacks this call, and shutil does without it.
+  echo "import _winapi; del _winapi.CopyFile2" >"$work/python/Lib/site-packages/wine.pth"
   wine64 winecfg -v win10
 fi
 
@@ -33,7 +35,8 @@ if [ $# -gt 0 ]; then
   exit
 fi
 python jax_transformer.py | tail -n 25
-python -m pytest -q | tail -n 60
+python -m pytest -q --tb=short | tee "$work/pytest.log"
+grep -q " passed" "$work/pytest.log"  # a crash in Wine can have the status 0
 python jax_transformer.py --preset quick --steps 20 --out runs/resumed | grep "step 20 is saved"
 python jax_transformer.py --steps 40 --out runs/resumed | grep "resuming at step 20"
 python jax_transformer.py sample runs/resumed --prompt Привет --tokens 0 | grep Привет
