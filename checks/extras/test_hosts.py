@@ -148,4 +148,5 @@ def test_a_hang_up_stops_a_run_except_under_nohup(before, stops):
 
 def test_no_private_name_of_jax_is_imported_with_a_module():
     sources = Path(hosts.__file__).parent.parent.rglob("*.py")
-    assert not re.findall(r"(?m)^(?:from|import) jax\._.*", "".join(map(Path.read_text, sources)))
+    text = "".join(path.read_text("utf-8") for path in sources)
+    assert not re.findall(r"(?m)^(?:from|import) jax\._.*", text)
