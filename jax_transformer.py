@@ -917,9 +917,9 @@ def decode_step(
         shortcuts=Shortcuts(blocked=is_prompt, trusting=jax.default_backend() == "cpu"),
         visited=[],
     )
-    logits_btv = transformer(cx, X_bt)
+    logits_b1v = transformer(cx, X_bt)
     # t is 1 by now, unless an edited model marks no "final". "clip" takes the right one either way.
-    logits_bv = jnp.take(logits_btv, length - 1, axis=1, mode="clip")
+    logits_bv = jnp.take(logits_b1v, length - 1, axis=1, mode="clip")
     logits = logits_bv if len(X_bt) > 1 else logits_bv[0]  # like the cache, no axis b for one row
     return logits, cache
 

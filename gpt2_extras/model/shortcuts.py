@@ -22,7 +22,7 @@ from ..system.debugger import swapped, unwatched
 from .answers_only import narrowed, with_positions
 from .likeness import MISFITS, made_up
 
-_AS_RELEASED = 0x32A3A97D  # the `_checksum` of jax_transformer.py, which the tests show to pass
+_AS_RELEASED = 0x7A2FAF45  # the `_checksum` of jax_transformer.py, which the tests show to pass
 
 
 def _outline(node: Any) -> Any:
