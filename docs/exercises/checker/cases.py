@@ -140,7 +140,7 @@ class Cases:
 
     def norm(self) -> Iterator[Case]:
         yield from self._layer("ln_f.", self.X_btd)
-        *_, last = self._layer("ln_f.", np.ones_like(self.X_btd))
+        *_, last = self._layer("ln_f.", np.zeros_like(self.X_btd))
         yield replace(last, when="under grad, where a position's numbers are all equal")
 
     def dense(self) -> Iterator[Case]:
