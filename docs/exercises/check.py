@@ -58,10 +58,6 @@ def main(words: list[str]) -> None:
     for name in names:
         if name not in RETURNS:
             sys.exit(f"error: there is no exercise {name!r}. They are: {', '.join(RETURNS)}")
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 8)
-    with suppress(AttributeError):  # a JAX without this option is only slower
-        jax.config.update("jax_disable_most_optimizations", True)
     try:
         if not Path(path).exists():
             write_starter(path)
@@ -73,4 +69,8 @@ def main(words: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    with suppress(AttributeError):  # a JAX without this option is only slower
+        jax.config.update("jax_disable_most_optimizations", True)
     main(sys.argv[1:])
