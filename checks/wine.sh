@@ -8,7 +8,7 @@ work=${WINE_WORK:-$(mktemp -d)}
 [ -n "${WINE_WORK:-}" ] || trap 'wineserver -k; rm -rf "$work"' EXIT
 export PATH=$PATH:/usr/lib/wine WINEPREFIX=$work/prefix WINEDEBUG=-all
 export WINEDLLOVERRIDES="ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b;mscoree,mshtml="
-unset PYTHONPATH PYTHONPYCACHEPREFIX PYTHONDONTWRITEBYTECODE
+unset PYTEST_ADDOPTS PYTHONPATH PYTHONPYCACHEPREFIX PYTHONDONTWRITEBYTECODE
 
 if [ ! -d "$work/prefix" ]; then
   micromamba create -q -y -p "$work/python" --platform win-64 -c conda-forge python=3.12
