@@ -64,15 +64,21 @@ def test_it_runs_in_an_empty_folder():
 
 
 def test_each_cell_can_run_twice_and_each_question_has_the_right_answer():
-    notebook, cells, answers = make.notebook(), [], []
+    notebook, cells, answers, brief = make.notebook(), [], [], []
     for cell in notebook.cells:
         if question := re.search(r"(?s)```python\n(.*)```.*summary>\s*`(.*?)`", cell.source):
             cells.append(nbformat.v4.new_code_cell(question[1]))
             answers.append((cells[-1], question[2]))
         elif cell.cell_type == "code":
-            cells += [nbformat.v4.new_code_cell(cell.source), deepcopy(cell)]
+            first = nbformat.v4.new_code_cell(cell.source)
+            if "= train_and_plot(" in cell.source:  # only the second time need it train to the end
+                first.source = f"kept, recipe = recipe, replace(recipe, steps=2)\n{cell.source}"
+                first.source += "\nrecipe = kept"
+                brief.append(first)
+            cells += [first, deepcopy(cell)]
     notebook.cells = cells
     make.execute(notebook)
+    notebook.cells = [cell for cell in notebook.cells if cell not in brief]
     assert_teaches(notebook)
     assert [printed(cell).strip() for cell, _ in answers] == [answer for _, answer in answers]
     assert len(answers) == 8

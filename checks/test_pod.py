@@ -13,6 +13,11 @@ import pytest
 from processes import PLAYS, PRODUCT, ROOT, TINY, finish, log_of, losses, start, wait_for_step
 
 
+@pytest.fixture(autouse=True)
+def the_product_chooses_its_cache(monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+
+
 def free_address():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -26,6 +31,7 @@ def pod(*commands, address=None, program=PRODUCT):
         JAX_COORDINATOR_BIND_ADDRESS=address,
         JAX_NUM_PROCESSES=len(commands),
         JAX_NUM_CPU_DEVICES=2,
+        JAX_DISABLE_MOST_OPTIMIZATIONS=1,
     )
     return [
         start(program, command, JAX_PROCESS_ID=i, **shared) for i, command in enumerate(commands)

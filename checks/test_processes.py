@@ -66,7 +66,8 @@ print(Config().n_vocab, hasattr(edited, "Tokenizer")); edited.Tokenizer"""
 
 @pytest.mark.parametrize("devices", [3, 32])
 def test_the_default_runs_on_any_number_of_devices(devices):
-    output, _ = finish(start(PRODUCT, "text.txt --steps 5 --out run", JAX_NUM_CPU_DEVICES=devices))
+    how = dict(JAX_NUM_CPU_DEVICES=devices, JAX_DISABLE_MOST_OPTIMIZATIONS=1)
+    output, _ = finish(start(PRODUCT, "text.txt --steps 5 --out run", **how))
     assert f"{devices} x cpu" in output and log_of("run")[-1]["val_loss"] < np.log(257)
 
 

@@ -236,7 +236,7 @@ def test_another_kind_of_tokenizer_is_refused(change, cause):
 def test_a_run_opens_in_transformers(kind):
     np.array(jt.load_tokenizer("gpt2").encode(PLAYS[:9000]), "<u2").tofile("text.bin")
     flags = TINY if kind == "bytes" else TINY.replace(".txt", ".bin")
-    output, _ = finish(start(PRODUCT, flags, "--steps 3 --dropout 0.1 --out run"))
+    output, _ = finish(start(PRODUCT, flags, "--steps 3 --dropout 0.1 --eval-tokens 9 --out run"))
     assert ("the ids of gpt2" in output) == (kind == "token file")
     model, report = AutoModelForCausalLM.from_pretrained("run", output_loading_info=True)
     assert not any(report.values())

@@ -82,9 +82,10 @@ def test_an_old_jax_gets_its_remedy(monkeypatch):
     assert "pip install -U" in refusal(TRAIN)
 
 
-def test_xlas_own_caches_stay_out_of_a_folder_that_may_be_read_only(machine):
+def test_xlas_own_caches_stay_out_of_a_folder_that_may_be_read_only(machine, monkeypatch):
+    monkeypatch.setattr(jax, "config", Mock(values={"jax_compilation_cache_dir": None}))
     machine(tpu=False)
-    assert jax.config.values["jax_persistent_cache_enable_xla_caches"] == "none"
+    jax.config.update.assert_any_call("jax_persistent_cache_enable_xla_caches", "none")
 
 
 @pytest.mark.parametrize("version, kept", [((0, 9, 0), 1), ((0, 10, 1), 0), ((0, 10, 2), 1)])
