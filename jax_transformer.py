@@ -544,7 +544,8 @@ class _MadeUp(VariableContext):
     def get_variable(self, name: str, shape: tuple, *_: Any, **__: Any) -> Array:
         path = self.path + name
         noise = default_rng(list(path.encode())).normal(0, 0.3, 1009)  # a 0 would hide an effect
-        W = self.variables[path] = jnp.resize(noise, shape)  # repeats it
+        # resize repeats the noise. Its length is a prime, so that the rows of a matrix differ.
+        W = self.variables[path] = jnp.resize(noise, shape)
         return W
 
 
@@ -582,11 +583,12 @@ def _in_pieces(cx: _MadeUp, X_bt: Array) -> tuple:
     """Blocks of queries and the cache both feed a text in pieces. That changes nothing as long as
     only `attention` mixes positions, never looks ahead, and counts them from `cx.start`."""
     X_bt = X_bt[:1]
-    cached = replace(cx, cache=empty_cache(cx.config, X_bt.size + 16))
+    cached = replace(cx, cache=empty_cache(cx.config, X_bt.size + 16))  # with slots to spare
     first_btv = transformer(cached, X_bt[:, :1])
     one = jnp.add(0, 1)  # a tracer, as `start` is in sampling
     rest_btv = transformer(replace(cached, start=one), X_bt[:, 1:])
-    return jnp.hstack([first_btv, rest_btv])[..., :99], transformer(cx, X_bt)[..., :99]  # a sample
+    # The vocabulary may be large, and 99 of each position's logits are enough to compare.
+    return jnp.hstack([first_btv, rest_btv])[..., :99], transformer(cx, X_bt)[..., :99]
 
 
 _can_feed_pieces = partial(
@@ -653,7 +655,8 @@ def loss_and_gradients(
     is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
     shortcuts = Shortcuts(blocked=True, rounded=True, forgetful=on_cpu and is_long)
     parts = recipe.accumulate
-    # A loss of your own sees the whole batch, unless you ask for parts.
+    # A loss of your own sees the whole batch, unless you ask for parts. So `counter` is a function
+    # only if we want to cut the batch, and a trial shows that we may.
     counter = (parts > 1 or not loss_fn) and _counter(config, batch, loss_fn or loss)
 
     def summed(variables: Variables, rows: Batch, key: Array) -> tuple:
