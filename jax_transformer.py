@@ -12,9 +12,10 @@ An array's name ends in its axes (a style, like the variable context, from josch
     s  position looked at (a key)        k  width of a head, d / h
 """
 
+import itertools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -78,19 +79,18 @@ class Context:
     seed: int | None = None
     path: str = ""
     key_b: Array | None = None  # in training, a random key (a seed, to JAX) for each row's dropout
-    used: list[str] = field(default_factory=list, repr=False)  # the paths that `unique` has seen
+    draws: Iterator[int] = field(default_factory=itertools.count, repr=False)  # 0, 1, 2, ...
     start = 0  # the position of the first token that the model is given
 
     def scope(self, name: str) -> "Context":
         """The same variables, seen from one level further in."""
         return replace(self, path=f"{self.path}{name}.")
 
-    def unique(self, name: str) -> str:
-        """The path of `name` in this scope. Asked again, it gives `path#2`, and so on."""
-        path = self.path + name
-        self.used.append(path)
-        count = self.used.count(path)
-        return path if count == 1 else f"{path}#{count}"
+    def next_keys(self) -> Array:
+        """A new random key for each row. The same key would always give the same numbers."""
+        draw = next(self.draws)
+        # fold_in makes a new key of a key and a number. vmap does that for each row, all at once.
+        return jax.vmap(lambda key: jax.random.fold_in(key, draw))(self.key_b)
 
     def get_variable(self, name: str, shape: tuple, mean: float = 0.0, std: float = 0.0) -> Array:
         """The variable `name` in this scope. A new one is drawn from a normal distribution."""
@@ -159,14 +159,12 @@ def dropout(cx: Context, X: Array) -> Array:
     if cx.key_b is None or cx.config.dropout == 0:
         return X
     keep = 1 - cx.config.dropout
-    label = np.uint32(zlib.crc32(cx.unique("dropout").encode()))  # another number for each call
 
     def on_one_row(key: Array, row: Array) -> Array:
-        key = jax.random.fold_in(key, label)  # makes a new key, and so a new mask
         is_kept = jax.random.bernoulli(key, keep, row.shape)
         return jnp.where(is_kept, row / keep, 0)
 
-    return jax.vmap(on_one_row)(cx.key_b, X)  # vmap: a loop over the first axis, done at once
+    return jax.vmap(on_one_row)(cx.next_keys(), X)  # new keys, so each call has its own mask
 
 
 def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
@@ -175,7 +173,7 @@ def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array
     Q_bhtk = Q_bhtk / math.sqrt(Q_bhtk.shape[-1])
     scores_bhts = jnp.einsum("bhtk,bhsk->bhts", Q_bhtk, K_bhsk).astype(jnp.float32)
     T, S = scores_bhts.shape[2:]
-    distance_ts = cx.start + np.arange(T)[:, None] - np.arange(S)  # how far back s lies from t
+    distance_ts = cx.start + jnp.arange(T)[:, None] - jnp.arange(S)  # how far back s lies from t
     visible_ts = distance_ts >= 0  # the causal mask: no looking ahead
     scores_bhts = jnp.where(visible_ts, cx.mark("scores", scores_bhts), -jnp.inf)
     # The softmax. Subtracting the largest keeps exp finite. It cancels out, so needs no gradient.
@@ -245,7 +243,6 @@ def unembed(cx: Context, X_btd: Array) -> Array:
 
 def transformer(cx: Context, X_bt: Array) -> Array:
     """Token ids in; out come, for each position, float32 logits of the token after it."""
-    cx = replace(cx, used=cx.used or [])  # `unique` counts anew, unless our caller has begun to
     with jax.default_matmul_precision(cx.precision()):
         X_btd = embed(cx, X_bt)
         for i in range(cx.config.n_layer):
@@ -296,8 +293,7 @@ def gradient(
 
     # jax.grad differentiates by a function's first argument, so that has to be the variables.
     def loss_of(variables: Variables) -> tuple:
-        # One count for the whole loss: if it runs the model twice, the two drop out differently.
-        value = loss_fn(replace(cx, variables=variables, used=["loss"]), X_bt, Y_bt, *more)
+        value = loss_fn(replace(cx, variables=variables), X_bt, Y_bt, *more)
         n_added = len(variables) - len(cx.variables)  # to JAX's copy; those would get no gradient
         require(n_added == 0, "the variables must be made first: call loss(cx, X_bt, Y_bt) once")
         return _as_metrics(value)["loss"], value
@@ -461,16 +457,17 @@ def simplest_run(text: bytes, config: Config, recipe: Recipe) -> bytes:
 
 
 # ==== PART TWO: MAKING IT RUN ====================================================================
-# Part one is slow in four ways, and the next four sections remove one each. It computes attention
-# scores that it then masks (4). It starts each operation from Python, on one device (5). That
-# device waits for every batch (6). And it feeds the whole window again for each new token (7).
+# Part one is slow in four ways, and sections 4 to 7 remove one each. It computes attention scores
+# that it then masks (4). It starts each operation from Python, on one device (5). That device waits
+# for every batch (6). And it feeds the whole window again for each new token (7).
+# Some of the remedies are shortcuts, which are right for GPT-2 but may be wrong for an edit of
+# yours. Section 8 tries each on your own model, before it is taken.
 
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from bdb import BdbQuit
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import Mock, patch
 
 import tpu_utils
 from tpu_utils import Mesh
@@ -479,38 +476,64 @@ from tpu_utils import Mesh
 # this kind of ValueError, which the command line shows in one line, with no traceback.
 UserError = tpu_utils.UserError
 
-# ---- 4. A faster context ------------------------------------------------------------------------
+# ---- 4. A context that changes how the model runs -----------------------------------------------
 
 Cache = dict[str, Array]  # path -> the keys, or the values, of one attention layer
 
 
 class Shortcuts(NamedTuple):
-    """Faster ways to nearly the same numbers."""
+    """Faster ways to the gradient. None is taken unless it is asked for."""
 
     blocked: bool = False  # call `attention` on a few queries at a time
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
-    forgetful: bool = False  # redo attention for the gradient: on a CPU, faster than keeping it
+    cut: bool = False  # call the loss on a few rows at a time: see section 5
+    by_rows: bool = False  # for `cut`: the loss is a mean over rows, and not over targets
+
+
+NO_SHORTCUTS = Shortcuts()
+
+
+def _numbered(path: str, seen: list[str]) -> str:
+    """Layers that share a scope share its paths. This gives `path`, then `path#2`, and so on."""
+    seen.append(path)
+    times = seen.count(path)
+    return path if times == 1 else f"{path}#{times}"
 
 
 @dataclass(frozen=True)
 class VariableContext(Context):
     """The model stays as it is. Only through its context does part two change how it runs."""
 
-    cache: Cache | None = field(default=None, repr=False)  # of earlier tokens: see section 7
+    cache: Cache | None = field(default=None, repr=False)  # of earlier tokens, in sampling
     start: Any = 0  # how many of those there are: an int, or under jit a tracer of one
     watch: Any = None  # a function, which is given the path and the array of each `mark`
-    shortcuts: Shortcuts = Shortcuts()
+    shortcuts: Shortcuts = NO_SHORTCUTS
+    updated: list[str] = field(default_factory=list, repr=False)  # the cache's paths, so far
 
     def mark(self, name: str, X: Array) -> Array:
         return self.watch(self.path + name, X) if self.watch else X
 
     def attend(self, attention: Callable, Q: Array, K: Array, V: Array) -> Array:
-        K = _remember(self, "keys", K)
-        V = _remember(self, "values", V)
-        if self.shortcuts.blocked and Q.shape[2] > 128 and _can_feed_pieces(self.config):
-            attention = blocked_attention
+        if self.cache is not None:
+            K = self.remember(self.cache, "keys", K)
+            V = self.remember(self.cache, "values", V)
         with jax.named_scope(self.path + "attention"):  # a label in profiles
+            if self.shortcuts.blocked:
+                return blocked_attention(self, Q, K, V, attention)
             return attention(self, Q, K, V)
+
+    def remember(self, cache: Cache, name: str, new_bhtk: Array) -> Array:
+        """A token's keys and values never change, so sampling keeps them. Put the new ones after
+        the old, and return them all. The slots that are still empty lie in the masked future."""
+        path = _numbered(self.path + name, self.updated)
+        if len(self.updated) == len(cache):  # that was the last layer: the next call counts anew
+            self.updated.clear()
+        B, H, _, K = new_bhtk.shape
+        # For one row, the cache has no axis b. With one, JAX's compiler would copy it every time.
+        new = new_bhtk[0] if B == 1 else new_bhtk
+        # This is NumPy's `cache[path][..., start : start + T, :] = new`, but start may be a tracer.
+        cache[path] = jax.lax.dynamic_update_slice_in_dim(cache[path], new, self.start, axis=-2)
+        return cache[path].reshape(B, H, -1, K)
 
     def precision(self) -> str:
         if self.cache and jax.default_backend() == "cpu":
@@ -521,210 +544,20 @@ class VariableContext(Context):
         return self.config.dtype if self.shortcuts.rounded else "float32"
 
 
-def blocked_attention(cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
-    """Give `attention` 128 queries at a time, and no key past the last of them."""
+def blocked_attention(
+    cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, attend: Callable | None = None
+) -> Array:
+    """Give `attend` 128 queries at a time, and no key past the last of them. The mask would hide
+    those keys anyway, so this skips nearly half of the scores."""
+    attend = attend or attention
     blocks = []
     for first in range(0, Q_bhtk.shape[2], 128):
         last = first + 128
-        attend: Any = partial(attention, replace(cx, start=first))
-        if cx.shortcuts.forgetful:
-            attend = jax.checkpoint(attend)
-        blocks.append(attend(Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]))
+        queries = Q_bhtk[:, :, first:last]
+        keys = K_bhsk[:, :, :last]
+        values = V_bhsk[:, :, :last]
+        blocks.append(attend(replace(cx, start=first), queries, keys, values))
     return jnp.concatenate(blocks, axis=2)
-
-
-# A shortcut rests on something that is true of GPT-2, and that an edit of yours may end. So it is
-# tried first. A trial computes one thing in the fast way and in the plain way, on a small model
-# with made-up weights. If the two differ, we take the plain way.
-
-
-class _MadeUp(VariableContext):
-    """A context that needs no weights. It fills each variable with noise."""
-
-    def get_variable(self, name: str, shape: tuple, *_: Any, **__: Any) -> Array:
-        path = self.path + name
-        noise = default_rng(list(path.encode())).normal(0, 0.3, 1009)  # a 0 would hide an effect
-        # resize repeats the noise. Its length is a prime, so that the rows of a matrix differ.
-        W = self.variables[path] = jnp.resize(noise, shape)
-        return W
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))  # so the answer is kept until jax.clear_caches()
-def _agrees(trial: Callable, note: str, config: Config) -> bool:
-    X_bt = default_rng(0).integers(config.n_vocab, size=(4, min(config.n_ctx, 1024)))
-    X_bt[0, 0] = config.n_vocab - 1  # the end of a text, which an edit may treat apart
-    with suppress(Exception):  # if that is a bug of yours, the plain way will show it
-        # Your prints and breakpoints in this file are meant for your model, and skip this one.
-        with patch.dict(globals(), print=Mock(), breakpoint=Mock()), patch("jax.debug"):
-            program = jax.jit(partial(trial, _MadeUp(config))).lower(X_bt)
-        fast, plain = program.compile({"xla_backend_optimization_level": 0})(X_bt)  # in haste
-        if np.allclose(fast, plain, atol=1e-5):
-            return True
-    sys.stderr.write(note)
-    return False
-
-
-_ASIDE = ThreadPoolExecutor(1)  # another thread is outside whatever jit and pdb are doing in ours
-
-
-def _holds(trial: Callable, note: str, config: Config) -> bool:
-    """Does the model, as it is written now, pass this trial? If it does not, show the note."""
-    small = replace(
-        config,
-        n_layer=min(config.n_layer, 4),
-        n_embd=8 * config.n_head,
-        dtype="float32",
-        remat=False,
-    )
-    return _ASIDE.submit(_agrees, trial, note, small).result()
-
-
-def _in_pieces(cx: _MadeUp, X_bt: Array) -> tuple:
-    """Blocks of queries and the cache both feed a text in pieces. That changes nothing as long as
-    only `attention` mixes positions, never looks ahead, and counts them from `cx.start`."""
-    X_bt = X_bt[:1]
-    cached = replace(cx, cache=empty_cache(cx.config, X_bt.size + 16))  # with slots to spare
-    first_btv = transformer(cached, X_bt[:, :1])
-    one = jnp.add(0, 1)  # a tracer, as `start` is in sampling
-    rest_btv = transformer(replace(cached, start=one), X_bt[:, 1:])
-    # The vocabulary may be large, and 99 of each position's logits are enough to compare.
-    return jnp.hstack([first_btv, rest_btv])[..., :99], transformer(cx, X_bt)[..., :99]
-
-
-_can_feed_pieces = partial(
-    _holds,
-    _in_pieces,
-    "note: the cache and blocks of queries are off: the model cannot be fed a text in pieces\n",
-)
-
-# ---- 5. The training step -----------------------------------------------------------------------
-# A batch is cut among devices, and to save memory again into parts. These can differ in their count
-# of targets, so the mean of their means would be wrong. We add up sums, and divide once at the end.
-
-
-_CANNOT_CUT = (
-    "accumulate cuts the batch into parts, and that would change this loss: set accumulate to 1, "
-    'or return {"loss": a mean, "count": how many things it is over}, which weighs each part'
-)
-
-
-def _count_targets(Y_bt: Array) -> Array:
-    return (Y_bt >= 0).sum()
-
-
-def _counter(config: Config, batch: Batch, loss_fn: LossFn) -> Any:
-    """Cutting a batch changes nothing as long as the loss is a mean, over targets or over rows.
-    Times their count it is then a sum, and sums add up. Return what counts them, or else None."""
-    rng = default_rng(0)
-
-    def made_up(A: Array) -> ndarray:
-        shape = 4, *A.shape[1:]
-        noise = rng.random(shape) if A.dtype.kind == "f" else rng.integers(-1, 2, shape)
-        return noise.astype(A.dtype)
-
-    more = jax.tree.map(made_up, batch[2:])  # the arrays that a loss of your own takes
-    T = batch[0].shape[1] if more else 32  # those may have an entry for each position
-
-    def in_halves(count: Callable, cx: _MadeUp, X_bt: Array) -> tuple:
-        X_bt = X_bt[:, :T]
-        Y_bt = X_bt.at[2:, 1:].set(-1)  # so that the second half has far fewer targets
-        key_b = jax.random.split(jax.random.key(0), 4)
-
-        def total(rows: slice) -> Array:
-            part = jax.tree.map(lambda A: A[rows], (X_bt, Y_bt, *more))
-            value = loss_fn(replace(cx, key_b=key_b[rows]), *part)
-            return count(Y_bt[rows]) * jnp.hstack(jax.tree.leaves(value))
-
-        return total(slice(2)) + total(slice(2, 4)), total(slice(4))
-
-    for count in _count_targets, len:
-        if _holds(partial(in_halves, count), "", config):
-            return count
-
-
-def loss_and_gradients(
-    state: TrainState,
-    batch: Batch,
-    config: Config,
-    recipe: Recipe,
-    mesh: Mesh,
-    loss_fn: LossFn | None = None,
-) -> tuple:
-    """`gradient`, on all the devices that `mesh` lists. Each takes some of the rows."""
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
-    shortcuts = Shortcuts(blocked=True, rounded=True, forgetful=on_cpu and is_long)
-    parts = recipe.accumulate
-    # A loss of your own sees the whole batch, unless you ask for parts. So `counter` is a function
-    # only if we want to cut the batch, and a trial shows that we may.
-    counter = (parts > 1 or not loss_fn) and _counter(config, batch, loss_fn or loss)
-
-    def summed(variables: Variables, rows: Batch, key: Array) -> tuple:
-        """The count and the sums of these rows, with only one part in memory at a time."""
-
-        def add(total_grads: Variables, part: tuple) -> tuple[Any, Any]:
-            key_b, *rows = part
-            cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
-            value, grads = gradient(cx, *rows, loss_fn=loss_fn)
-            require(counter or parts == 1 or "count" in _as_metrics(value), _CANNOT_CUT)
-            count = _as_metrics(value).pop("count", counter(rows[1]) if counter else 1)
-            # A mean times its count is a sum. But the mean of no targets is NaN.
-            value, grads = jax.tree.map(lambda A: jnp.where(count, count * A, 0), (value, grads))
-            return jax.tree.map(jnp.add, total_grads, grads), (count, value)
-
-        key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
-        # Cut the rows of each array into parts: from the shape (b, ...) to (parts, b / parts, ...).
-        all_parts = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (key_b, *rows))
-        zeros = jax.tree.map(jnp.zeros_like, variables)
-        # scan is `for part in all_parts: total, small = add(total, part)`, with `add` compiled
-        # once. It returns the last total, and all the small results in a stack.
-        grads, stacked = jax.lax.scan(add, zeros, all_parts)
-        return jax.tree.map(lambda A: A.sum(0), stacked), grads
-
-    run = summed  # on the whole batch: jit then shares out the work, as it does for `score`
-    if counter or parts > 1:
-        run = tpu_utils.data_parallel(summed, mesh)
-    elif not loss_fn:
-        sys.stderr.write("note: shard_map is off: `loss` is not a mean over targets or rows\n")
-    key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
-    (count, value), grads = run(state.variables, batch, key)
-    # The sums and the count may both be divided by the number of devices: their ratio holds.
-    return jax.tree.map(lambda total: total / jnp.where(count, count, 1), (value, grads))
-
-
-def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
-    """Where the state lives. Every device needs all the weights, but a share of Adam's will do."""
-    layout = tpu_utils.shardings(state, mesh, cut=recipe.shard_adam)
-    return layout._replace(variables=tpu_utils.shardings(state.variables, mesh))
-
-
-# jit runs a function once on tracers, arrays with a shape but no numbers, and compiles what it saw
-# into one program. Static arguments stay ordinary Python values. Later calls skip Python, unless a
-# shape or a static argument has changed. The old state is donated: the new one is written over it,
-# so the weights are in memory only once.
-@partial(jax.jit, static_argnames=("config", "recipe", "mesh", "loss_fn"), donate_argnames="state")
-def train_step(
-    state: TrainState,
-    batch: Batch,
-    config: Config,
-    recipe: Recipe,
-    mesh: Mesh,
-    loss_fn: LossFn | None = None,
-) -> tuple[TrainState, Metrics]:
-    """One update, on one core or on a pod."""
-    value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn)
-    with jax.named_scope("adamw"):
-        state, metrics = adamw(state, grads, recipe)
-    # We say only where the result must lie. The compiler works out what devices tell each other.
-    state = jax.lax.with_sharding_constraint(state, state_layout(state, recipe, mesh))
-    return state, _as_metrics(value) | metrics
-
-
-# ---- 6. The training loop -----------------------------------------------------------------------
-
-# A text as one long row of ids: a list, an array, or a Corpus, which reads like one. For `train`,
-# it can also be a function from the numbers of rows to those rows.
-Tokens = Any
 
 
 def _checked(config: Config, ids: Any, lowest: int = 0) -> ndarray:
@@ -738,6 +571,144 @@ def _checked(config: Config, ids: Any, lowest: int = 0) -> ndarray:
         f"tokens must be integer ids from {lowest} to {config.n_vocab - 1}: encode a text as one "
         "row, and give a batch as rows of one length, such as [[1, 2], [3, 4]]"
     )
+
+
+def activations(
+    config: Config,
+    variables: Variables,
+    X_bt: Any,
+    edits: dict | None = None,
+    cache: Cache | None = None,  # this and `start` are for `generate`
+    start: int = 0,
+) -> dict[str, Array]:
+    """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
+    edits = edits or {}
+    found = {}
+    seen: list[str] = []
+
+    def watch(path: str, X: Array) -> Array:
+        path = _numbered(path, seen)
+        if path in edits:
+            X = jnp.asarray(edits[path](X), X.dtype)
+        found[path] = X
+        return X
+
+    if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
+        X_bt = jnp.asarray(_checked(config, X_bt))
+    config = replace(config, remat=False)  # remat would turn the numbers into tracers
+    transformer(VariableContext(config, variables, cache=cache, start=start, watch=watch), X_bt)
+    for path in edits:
+        require(path in found, f"the model marks no {path!r}")
+    return found
+
+
+# ---- 5. The training step -----------------------------------------------------------------------
+# Data parallelism: every device has all the weights, and takes some rows of the batch. Those shares
+# can differ in their count of targets, so the mean of their means would be wrong. We add up sums
+# and counts, and divide once at the end.
+
+
+def _sums(cx: VariableContext, rows: Batch, loss_fn: LossFn | None) -> tuple:
+    """How many things the loss is a mean over, and the loss and its gradient times that count."""
+    value, grads = gradient(cx, *rows, loss_fn=loss_fn)
+    Y_bt = rows[1]
+    is_by_targets = cx.shortcuts.cut and not cx.shortcuts.by_rows
+    count = (Y_bt >= 0).sum() if is_by_targets else len(Y_bt)
+    if isinstance(value, dict) and "count" in value:  # a loss may say so itself
+        count = value.pop("count")
+
+    def as_sum(mean: Array) -> Array:
+        return jnp.where(count == 0, 0, count * mean)  # the mean of nothing is NaN
+
+    return count, jax.tree.map(as_sum, value), jax.tree.map(as_sum, grads)
+
+
+def loss_and_gradients(
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None = None,
+    shortcuts: Shortcuts = NO_SHORTCUTS,
+) -> tuple:
+    """`gradient`, on all the devices that `mesh` lists."""
+
+    def on_some_rows(variables: Variables, rows: Batch, key: Array) -> tuple:
+        key_b = jax.random.split(key, len(rows[0]))  # a random key for each row's dropout
+        cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
+        if shortcuts.cut:
+            return _accumulated(cx, rows, loss_fn, recipe.accumulate)
+        return _sums(cx, rows, loss_fn)
+
+    key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
+    if shortcuts.cut:
+        # We say what one device does. `data_parallel` has each do that, and averages the results.
+        on_each_device = tpu_utils.data_parallel(on_some_rows, mesh)
+        count, value, grads = on_each_device(state.variables, batch, key)
+    else:
+        # We write it for the whole batch, as if for device 0, and jit shares out the work.
+        count, value, grads = on_some_rows(state.variables, batch, tpu_utils.fold_key(key, 0))
+    # Averaging has divided the sums and the count alike, so their ratio still holds.
+    count = jnp.where(count == 0, 1, count)
+    return jax.tree.map(lambda total: total / count, (value, grads))
+
+
+def _accumulated(cx: VariableContext, rows: Batch, loss_fn: LossFn | None, parts: int) -> tuple:
+    """Gradient accumulation: `_sums`, with only one part of the rows in memory at a time."""
+
+    def add(total_grads: Variables, part: tuple) -> tuple[Any, Any]:
+        key_b, rows = part
+        count, value, grads = _sums(replace(cx, key_b=key_b), rows, loss_fn)
+        return jax.tree.map(jnp.add, total_grads, grads), (count, value)
+
+    # Cut the rows of each array into parts: from the shape (b, ...) to (parts, b / parts, ...).
+    all_parts = jax.tree.map(lambda A: A.reshape(parts, -1, *A.shape[1:]), (cx.key_b, rows))
+    zeros = jax.tree.map(jnp.zeros_like, cx.variables)
+    # scan is `for part in all_parts: total, small = add(total, part)`, with `add` compiled once.
+    # It returns the last total, and all the small results in a stack.
+    grads, stacked = jax.lax.scan(add, zeros, all_parts)
+    count, value = jax.tree.map(lambda A: A.sum(0), stacked)
+    return count, value, grads
+
+
+def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """Where the state lives. Every device needs all the weights, but a share of Adam's will do."""
+    layout = tpu_utils.shardings(state, mesh, cut=recipe.shard_adam)
+    return layout._replace(variables=tpu_utils.shardings(state.variables, mesh))
+
+
+_STATIC = "config", "recipe", "mesh", "loss_fn", "shortcuts"
+
+
+# jit runs a function once on tracers, arrays with a shape but no numbers, and compiles what it saw
+# into one program. Static arguments stay ordinary Python values. Later calls skip Python, unless a
+# shape or a static argument has changed. The old state is donated: the new one is written over it,
+# so the weights are in memory only once.
+@partial(jax.jit, static_argnames=_STATIC, donate_argnames="state")
+def train_step(
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None = None,
+    shortcuts: Shortcuts = NO_SHORTCUTS,
+) -> tuple[TrainState, Metrics]:
+    """One update, on one core or on a pod."""
+    value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn, shortcuts)
+    with jax.named_scope("adamw"):
+        state, metrics = adamw(state, grads, recipe)
+    # We say only where the result must lie. The compiler works out what devices tell each other.
+    state = jax.lax.with_sharding_constraint(state, state_layout(state, recipe, mesh))
+    return state, _as_metrics(value) | metrics
+
+
+# ---- 6. The training loop -----------------------------------------------------------------------
+
+# A text as one long row of ids: a list, an array, or a Corpus, which reads like one. For `train`,
+# it can also be a function from the numbers of rows to those rows.
+Tokens = Any
 
 
 def _indexable(tokens: Tokens) -> Tokens:
@@ -792,6 +763,32 @@ def plain_call(
     return (loss_fn or loss)(VariableContext(config, variables, seed), *batch)
 
 
+_editions: list[list] = [[]]  # this file's functions, as they were after each change
+
+
+def _notice_edits() -> None:
+    """jit remembers what a function did. If a notebook has replaced one since, make it forget."""
+    named = [*globals().values(), *vars(Context).values(), *vars(VariableContext).values()]
+    functions = [value for value in named if callable(value)]
+    if functions != _editions[-1]:
+        _editions.append(functions)
+        for function in functions:
+            if hasattr(function, "clear_cache"):  # it is under jit
+                function.clear_cache()
+
+
+def _first_state(
+    config: Config, recipe: Recipe, batch: Batch, mesh: Mesh, loss_fn: LossFn | None
+) -> TrainState:
+    """As in part one, a first call of the loss makes the variables."""
+    rows = recipe.batch_size // recipe.accumulate  # a loss may need all of these
+    if recipe.batch_size * config.n_ctx > 8192:  # but of a large batch, one device holds its share
+        rows //= mesh.size
+    variables: Variables = {}
+    plain_call(config, variables, batch, recipe.seed, loss_fn, rows)
+    return init_state(variables)
+
+
 def train(
     config: Config,
     recipe: Recipe,
@@ -805,22 +802,25 @@ def train(
     For a task of your own, `tokens` can be a function from row numbers to a Batch, and `loss` can
     replace the module's. It sees the whole batch, unless `recipe.accumulate` cuts that up."""
     mesh = mesh or tpu_utils.make_mesh()
-    unit = mesh.size * recipe.accumulate
-    require(recipe.batch_size % unit == 0, f"batch_size must be a multiple of {unit}")
+    pieces = mesh.size * recipe.accumulate
+    require(recipe.batch_size % pieces == 0, f"batch_size must be a multiple of {pieces}")
     load = partial(_rows, config, recipe, _indexable(tokens))
-    loss = loss and partial(loss)  # new to jit, which would remember the globals that it once read
     row_b = np.arange(recipe.batch_size)
+    if loss:
+        # jit remembers a function with the globals that it read. To jit, this is a new function.
+        loss = partial(loss)
     if state is None:
-        variables: Variables = {}
-        # A loss may need all the rows of a part. But of a large batch, one device holds its share.
-        rows = len(row_b) // (unit if len(row_b) * config.n_ctx > 2**13 else recipe.accumulate)
-        plain_call(config, variables, load(row_b), recipe.seed, loss, rows)
-        state = init_state(variables)
+        state = _first_state(config, recipe, load(row_b), mesh, loss)
     state = tpu_utils.place(state, state_layout(state, recipe, mesh))
+    _notice_edits()
+    shortcuts = {}  # for each program that jit makes: one for each shape and edition
     previous = None
     for step in range(int(state.step), recipe.steps):
         batch = tpu_utils.shard_rows(load, step * recipe.batch_size + row_b, mesh)
-        state, metrics = train_step(state, batch, config, recipe, mesh, loss)
+        program = batch[0].shape, len(_editions)
+        if program not in shortcuts:  # section 8 finds out which are right
+            shortcuts[program] = try_shortcuts(state, batch, config, recipe, mesh, loss)
+        state, metrics = train_step(state, batch, config, recipe, mesh, loss, shortcuts[program])
         # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up
         previous = metrics
@@ -830,8 +830,7 @@ def train(
 @partial(jax.jit, static_argnames="config")
 def score(variables: Variables, X_bt: Array, Y_bt: Array, config: Config) -> Array:
     """The mean surprise. By itself, jit splits the work among devices as the rows are split."""
-    cx = VariableContext(config, variables, shortcuts=Shortcuts(blocked=True))
-    return surprises(cx, X_bt, Y_bt).mean(where=Y_bt >= 0)
+    return surprises(VariableContext(config, variables), X_bt, Y_bt).mean(where=Y_bt >= 0)
 
 
 def rows_to_score(config: Config, mesh: Mesh) -> int:
@@ -849,6 +848,7 @@ def evaluate(
     mesh: Mesh | None = None,
 ) -> float:
     """The mean surprise of corpus[start:stop], predicting each token but the first exactly once."""
+    _notice_edits()
     mesh = mesh or tpu_utils.make_mesh()
     tokens = _indexable(corpus)[start:stop]
     require(len(tokens) > 1, "scoring needs at least 2 tokens")
@@ -856,34 +856,33 @@ def evaluate(
     total = n_targets = 0.0
     for first in range(0, len(tokens) - 1, len(offsets_b) * config.n_ctx):
         X_bt, Y_bt = tpu_utils.shard_rows(partial(windows, config, tokens), first + offsets_b, mesh)
-        if count := int(_count_targets(Y_bt)):
+        count = int((Y_bt >= 0).sum())
+        if count > 0:
             total += count * float(score(variables, X_bt, Y_bt, config))
             n_targets += count
     return total / n_targets
 
 
 # ---- 7. Sampling --------------------------------------------------------------------------------
-# A token's keys and values never change, so we keep them, and feed the model only what is new.
+# With a cache of the earlier keys and values, we feed the model only the tokens that are new.
 
 
-def _remember(cx: VariableContext, name: str, new_bhtk: Array) -> Array:
-    """In sampling, put the new keys or values after the old, and return them all."""
-    if cx.cache is None:
+class _Shapes(VariableContext):
+    """A context for finding out what the model asks for. It gives zeros, and takes notes."""
+
+    def get_variable(self, name: str, shape: tuple, *_: Any, **__: Any) -> Array:
+        self.variables[self.path + name] = jnp.zeros(shape)
+        return self.variables[self.path + name]
+
+    def remember(self, cache: Cache, name: str, new_bhtk: Array) -> Array:
+        cache[_numbered(self.path + name, self.updated)] = new_bhtk[0]
         return new_bhtk
-    B, H, _, K = new_bhtk.shape
-    # For one row, the cache has no axis b. With one, JAX's compiler would copy it at every step.
-    new = new_bhtk[0] if B == 1 else new_bhtk
-    path = cx.unique(name)  # layers that share a scope share only its weights
-    old = cx.cache.get(path, new)  # none yet: `empty_cache` wants only the shapes
-    # This is NumPy's `old[..., start : start + T, :] = new`, for a start that is a tracer.
-    cx.cache[path] = jax.lax.dynamic_update_slice_in_dim(old, new, cx.start, axis=-2)
-    return cx.cache[path].reshape(B, H, -1, K)
 
 
 def variable_shapes(config: Config) -> dict[str, tuple]:
     """Every variable that the model asks for, without making any."""
-    cx = _MadeUp(config)
-    X_bt = np.zeros((1, 1), int)
+    cx = _Shapes(config)
+    X_bt = np.zeros((1, config.n_ctx), int)
     jax.eval_shape(partial(loss, cx), X_bt, X_bt)  # runs it on tracers, and computes nothing
     return {path: W.shape for path, W in cx.variables.items()}
 
@@ -891,36 +890,33 @@ def variable_shapes(config: Config) -> dict[str, tuple]:
 @partial(jax.jit, static_argnames=("config", "slots"))
 def empty_cache(config: Config, slots: int) -> Cache:
     """Room for `slots` tokens, shaped as the model asks. A growing cache would keep recompiling."""
-    one_token: Cache = {}  # `_remember` fills it, and so shows us the shapes
-    transformer(_MadeUp(replace(config, remat=False), cache=one_token), jnp.zeros((1, 1), int))
-    return jax.tree.map(lambda A: jnp.zeros_like(A).repeat(slots, axis=1), one_token)
+    one_token: Cache = {}
+    cx = _Shapes(replace(config, remat=False), cache=one_token)
+    jax.eval_shape(partial(transformer, cx), np.zeros((1, 1), int))
+    cache = {}
+    for path, A_h1k in one_token.items():
+        H, _, K = A_h1k.shape
+        cache[path] = jnp.zeros((H, slots, K), A_h1k.dtype)
+    return cache
 
 
 @partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def decode_step(
-    variables: Variables,
-    cache: Cache | None,
-    X_bt: Array,
-    start: int | None,
-    length: int,
-    config: Config,
+    variables: Variables, cache: Cache | None, X_bt: Array, start: int, length: int, config: Config
 ) -> tuple:
-    """Feed `length` tokens, then padding, from position `start`: the next logits, and the cache.
-    The padding does no harm: its slots lie in the masked future until real tokens overwrite them.
-    For a prompt, `start` is None, which means 0. `blocked_attention` needs a start of 0, and under
-    jit we can test for None, but not for 0."""
-    last = partial(jnp.take, indices=length - 1, axis=1, mode="clip")  # of the real tokens
-    cx = VariableContext(
-        replace(config, remat=False),
-        variables,
-        cache=cache,
-        start=0 if start is None else start,
-        # Only the last token's logits are wanted, so drop the others before they meet the table.
-        watch=lambda path, X: last(X)[:, None] if cache and path == "final" else X,
-        shortcuts=Shortcuts(blocked=start is None),
-    )
-    logits_bv = last(transformer(cx, X_bt))
-    return logits_bv if len(X_bt) > 1 else logits_bv[0], cache  # like the cache, no b for one row
+    """Feed `length` tokens, then padding, from position `start`: the next logits_bv, and the cache.
+    The padding does no harm: it lies in the masked future, until real tokens overwrite it."""
+
+    def keep_last(path: str, X: Array) -> Array:
+        """Only the last real token needs logits, so drop the others just before those are made."""
+        if path == "final":
+            return jax.lax.dynamic_slice_in_dim(X, length - 1, 1, axis=1)
+        return X
+
+    config = replace(config, remat=False)  # it is for gradients
+    cx = VariableContext(config, variables, cache=cache, start=start, watch=keep_last)
+    logits_b1v = transformer(cx, X_bt)
+    return logits_b1v[:, 0], cache
 
 
 def padded_length(length: int, config: Config) -> int:
@@ -929,9 +925,19 @@ def padded_length(length: int, config: Config) -> int:
     return 1 if length == 1 else min(step * math.ceil(length / step), config.n_ctx)
 
 
-def _with_padding(cx: _MadeUp, X_bt: Array) -> tuple:
-    """Padding changes nothing as long as no position depends on what follows it."""
-    return transformer(cx, X_bt[:1])[:, :3], transformer(cx, X_bt[:1, :3])
+def _feed(
+    config: Config, variables: Variables, cache: Cache | None, new_bt: ndarray, start: int
+) -> tuple:
+    """`decode_step`, for tokens that have no padding yet."""
+    T = new_bt.shape[1]
+    padded_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
+    return decode_step(variables, cache, padded_bt, start, T, config)
+
+
+@partial(jax.jit, static_argnames="config")
+def _plain_logits(variables: Variables, X_bt: Array, config: Config) -> Array:
+    """With no shortcut at all. It is compiled anew for each length."""
+    return transformer(VariableContext(config, variables), X_bt)
 
 
 def candidates(logits_v: ndarray, top_k: int, top_p: float) -> ndarray:
@@ -946,8 +952,18 @@ def candidates(logits_v: ndarray, top_k: int, top_p: float) -> ndarray:
     return ids
 
 
-def _choose(logits_v: ndarray, rng: Generator, temperature: float, top_k: int, top_p: float) -> int:
+def _choose(
+    logits_v: ndarray,
+    rng: Generator,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    banned: Sequence[int],
+) -> int:
     """Draw a token as `simplest_sample` does, but only from the `candidates`."""
+    require(np.isfinite(logits_v).all(), "the model's logits are not finite: it is damaged")
+    logits_v = logits_v.astype(np.float64)
+    logits_v[list(banned)] = -np.inf
     if temperature == 0:
         return int(logits_v.argmax())
     logits_v = logits_v / temperature
@@ -955,6 +971,44 @@ def _choose(logits_v: ndarray, rng: Generator, temperature: float, top_k: int, t
     uniform = rng.random(len(logits_v))[ids]
     gumbel = -np.log(-np.log(1 - uniform))  # as `rng.gumbel` does, but only for these few
     return int(ids[np.argmax(logits_v[ids] + gumbel)])
+
+
+def _decode(
+    config: Config,
+    variables: Variables,
+    window_bt: ndarray,  # what the model sees: at first one row, the prompt
+    tokens: int,
+    choose: Callable,  # from logits_bv to a token for each sample
+    edits: dict | None,
+) -> Iterator[list[int]]:
+    """The cached loop: feed what is new, choose the next tokens, and yield them."""
+    slots = padded_length(window_bt.shape[1] + tokens, config)
+    may_use = partial(try_feeding, config, variables, window_bt[0], slots)  # section 8
+    may_cache = may_use("cache")
+    may_pad = may_cache or may_use("padding")
+    cache = empty_cache(config, slots) if may_cache else None
+    start = 0  # how many of the window's tokens are in the cache
+    for _ in range(tokens):
+        new_bt = window_bt[:, start:]
+        if edits:  # a plain call is slower, but an edit then gets numbers, and no padding
+            logits_bv = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
+        elif may_pad:
+            logits_bv, cache = _feed(config, variables, cache, new_bt, start)
+        else:
+            logits_bv = _plain_logits(variables, new_bt, config)[:, -1]
+        chosen_b = choose(np.asarray(logits_bv))
+        yield chosen_b
+
+        B = len(chosen_b)
+        if len(window_bt) < B:  # the prompt was fed only once: give each sample a copy
+            window_bt = window_bt.repeat(B, axis=0)
+            cache = jax.tree.map(partial(jnp.tile, reps=(B, 1, 1, 1)), cache)
+        if may_cache:
+            start = window_bt.shape[1]
+        window_bt = np.column_stack([window_bt, chosen_b])
+        if window_bt.shape[1] > config.n_ctx:  # out of positions: begin again, from the later half
+            window_bt = window_bt[:, -max(1, config.n_ctx // 2) :]
+            start = 0
 
 
 def generate(
@@ -973,78 +1027,255 @@ def generate(
     edits: dict | None = None,  # as in `activations`, of the tokens being fed
 ) -> Iterator:
     """Yield the tokens that follow `prompt`. With `samples`, yield lists, with None once ended."""
+    _notice_edits()
     B = 1 if samples is None else samples
     require(temperature >= 0 and B > 0, "temperature must be at least 0, and samples at least 1")
-    window_bt = _checked(config, [list(prompt) or [end]])[:, -config.n_ctx :]  # what the model sees
-    n_cached = 0  # how many of the window's tokens are in the cache
-    cache = None  # without one, the whole window is fed again for each token
-    if _can_feed_pieces(config):
-        cache = empty_cache(config, padded_length(window_bt.size + tokens, config))
-    variables = jax.device_put(variables)
-
-    def feed(new_bt: ndarray) -> tuple:
-        """The logits of the token after these, and the cache."""
-        if edits:  # a plain call is slower, but has numbers and no padding
-            found = activations(config, variables, new_bt, edits, cache, n_cached)
-            return found["logits"][:, -1], cache
-        T = new_bt.shape[1]
-        if cache or _holds(_with_padding, "note: padding is off: it changes the logits\n", config):
-            new_bt = np.pad(new_bt, [(0, 0), (0, padded_length(T, config) - T)])
-        return decode_step(variables, cache, new_bt, n_cached if T == 1 else None, T, config)
-
+    prompt_1t = _checked(config, [list(prompt) or [end]])[:, -config.n_ctx :]
     rngs = [default_rng([seed + b, _SAMPLE]) for b in range(B)]
-    has_ended_b = np.zeros(B, bool)
-    for _ in range(tokens):
-        logits, cache = feed(window_bt[:, n_cached:])
-        logits_bv = np.ones((B, 1)) * np.asarray(logits)  # in float64, a row for each sample
-        require(np.isfinite(logits_bv).all(), "the model's logits are not finite: it is damaged")
-        if len(window_bt) < B:  # the prompt was fed only once: give each sample a copy
-            window_bt = window_bt.repeat(B, axis=0)
-            cache = jax.tree.map(lambda A: jnp.stack([A] * B), cache)
 
-        logits_bv[:, list(banned)] = -np.inf
-        chosen_b = [_choose(logits_bv[b], rngs[b], temperature, top_k, top_p) for b in range(B)]
+    def choose(logits_bv: ndarray) -> list[int]:
+        logits_bv = np.broadcast_to(logits_bv, (B, config.n_vocab))  # the prompt's serve them all
+        return [_choose(logits_bv[b], rngs[b], temperature, top_k, top_p, banned) for b in range(B)]
+
+    has_ended_b = np.zeros(B, bool)
+    for chosen_b in _decode(config, jax.device_put(variables), prompt_1t, tokens, choose, edits):
         has_ended_b |= np.equal(chosen_b, end)
         if has_ended_b.all():
             return
-        going_b = [None if has_ended_b[b] else chosen_b[b] for b in range(B)]
-        yield going_b if samples else chosen_b[0]
-
-        n_cached = window_bt.shape[1] if cache else 0
-        window_bt = np.column_stack([window_bt, chosen_b])
-        if window_bt.shape[1] > config.n_ctx:  # out of positions: begin again, from the later half
-            window_bt = window_bt[:, -max(1, config.n_ctx // 2) :]
-            n_cached = 0
+        if samples is None:
+            yield chosen_b[0]
+        else:
+            yield [None if has_ended_b[b] else chosen_b[b] for b in range(B)]
 
 
-# ---- 8. Looking inside --------------------------------------------------------------------------
+# ---- 8. Testing the fast way against the plain one ----------------------------------------------
+# Each shortcut rests on something that is true of GPT-2, and that an edit of yours may end. So we
+# run your own model both ways, and take the plain way if the numbers differ. The trials are in
+# float32, since bfloat16's rounding would drown a small difference.
 
 
-def activations(
+def disagreement(fast: Callable, plain: Callable, tolerance: float = 2e-5) -> str:
+    """Call both, and say how the arrays of `fast` differ from those of `plain`, if they do.
+    `tolerance` is relative. It should be about ten times what rounding does to the real GPT-2."""
+    try:
+        with jax.transfer_guard("allow"):  # a trial has to fetch its numbers
+            expected = jax.tree.leaves(tpu_utils.to_host(plain()))
+            found = jax.tree.leaves(tpu_utils.to_host(fast()))
+        sizes = np.array([np.linalg.norm(A) for A in expected])
+        errors = np.array([np.linalg.norm(A - B) for A, B in zip(found, expected, strict=True)])
+    except BdbQuit:  # that is `q` in pdb
+        raise
+    except Exception as error:
+        return f"raises {error!r:.200}"
+    floor = sizes.max() / 100 + 1e-30  # an array that should be 0 holds nothing but rounding
+    worst = np.max(errors / (sizes + floor))
+    if not np.isfinite(worst):
+        return "gives NaN"
+    return "" if worst < tolerance else f"changes the result by {worst:.3%}"
+
+
+_NOTES = {  # for each shortcut: what follows if it is off, and when it is right
+    "blocked": "attention in blocks is off, since its trial {}. Training is right, but slower. "
+    "Blocks need an attention that never looks ahead, and counts positions from cx.start",
+    "cut": "shard_map is off, since cutting the batch {}. Training is right: the loss sees the "
+    "whole batch, and jit shares out the work. But it cannot share out a Pallas kernel, and "
+    "accumulate cannot save memory. A cut needs a loss that is one mean, over targets or over rows",
+    "cache": "the cache is off, since its trial {}. Sampling is right, but feeds the whole window "
+    "for each token. A cache needs a model whose positions meet only in cx.attend",
+    "padding": "padding is off, since its trial {}. Sampling is right, but compiles for each "
+    "length. Padding needs a model in which no position depends on what follows it",
+}
+
+
+def _note(shortcut: str, why: str) -> None:
+    print("note:", _NOTES[shortcut].format(why), file=sys.stderr)
+
+
+def try_shortcuts(
+    state: TrainState,
+    batch: Batch,
     config: Config,
-    variables: Variables,
-    X_bt: Any,
-    edits: dict | None = None,
-    cache: Cache | None = None,  # this and `start` are for `generate`
-    start: int = 0,
-) -> dict[str, Array]:
-    """All that the model marks, by path. `edits[path](X)` takes the place of the X at that path."""
-    edits = edits or {}
-    found = {}
-    unique = Context(config).unique  # layers that share a scope mark one path several times
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None = None,
+) -> Shortcuts:
+    """Those that change neither the loss nor its gradient, for batches of this shape."""
+    shortcuts = Shortcuts(rounded=True)  # this one rests on nothing
+    wants_blocks = batch[0].shape[1] > 128
+    wants_cut = recipe.accumulate > 1 or (mesh.size > 1 and loss_fn is None)
+    if not (wants_blocks or wants_cut):
+        return shortcuts
+    value = _shape_of_loss(state.variables, batch, config, loss_fn)  # a bug of yours raises here
+    why_not = partial(_gradient_trial, state, batch, config, recipe, mesh, loss_fn)
 
-    def watch(path: str, X: Array) -> Array:
-        path = unique(path)
-        found[path] = jnp.asarray(edits[path](X), X.dtype) if path in edits else X
-        return found[path]
+    if wants_blocks:
+        if why := why_not(Shortcuts(blocked=True)):
+            _note("blocked", why)
+        else:
+            shortcuts = shortcuts._replace(blocked=True)
+    if not wants_cut:
+        return shortcuts
+    if recipe.accumulate > 1 and "count" in _as_metrics(value):  # you have said how to weigh parts
+        return shortcuts._replace(cut=True)
+    by_targets = shortcuts._replace(cut=True)
+    if not (why := why_not(by_targets)):
+        return by_targets
+    by_rows = shortcuts._replace(cut=True, by_rows=True)
+    if not why_not(by_rows):
+        return by_rows
+    require(
+        recipe.accumulate == 1,
+        f"accumulate cuts the batch into parts, and with this loss that {why}: set accumulate to "
+        '1, or return {"loss": a mean, "count": how many things it is over}, to weigh each part',
+    )
+    _note("cut", why)
+    return shortcuts
 
-    if not isinstance(X_bt, jax.core.Tracer):  # under jit it has a shape, and no numbers to check
-        X_bt = jnp.asarray(_checked(config, X_bt))
-    config = replace(config, remat=False)
-    transformer(VariableContext(config, variables, cache=cache, start=start, watch=watch), X_bt)
-    for path in edits:
-        require(path in found, f"the model marks no {path!r}")
-    return found
+
+def _shape_of_loss(
+    variables: Variables, batch: Batch, config: Config, loss_fn: LossFn | None
+) -> Loss:
+    """Run the loss the plain way, on tracers."""
+
+    def plain(variables: Variables, batch: Batch) -> Loss:
+        key_b = jax.random.split(jax.random.key(0), len(batch[0]))
+        return (loss_fn or loss)(VariableContext(config, variables, key_b=key_b), *batch)
+
+    return jax.eval_shape(plain, variables, batch)
+
+
+def _gradient_trial(
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None,
+    fast: Shortcuts,
+) -> str:
+    """The `disagreement` of the step's own code, with these shortcuts and with none. It runs on
+    one device, and takes the batch's first rows: up to 2,048 tokens, but at least two rows."""
+    B, T = batch[0].shape
+    most = max(2, 2048 // T)
+    piece = B // (mesh.size * recipe.accumulate)  # the rows that the step would take at a time
+    part = max(n for n in range(1, most // 2 + 1) if piece % n == 0)  # the same, if two fit
+    n_rows = min(B, most // part * part)
+    X_bt, Y_bt, *more = jax.tree.map(lambda A: A[:n_rows], tpu_utils.to_host(batch))
+    rows = X_bt, _telling_targets(X_bt, Y_bt, part, fast), *more
+
+    state = _telling_state(state, recipe, mesh)
+    config = replace(config, dtype="float32", dropout=0.0)  # blocks would draw other masks
+    recipe = replace(recipe, accumulate=n_rows // part)
+    mesh = tpu_utils.make_mesh([state.step.device])
+    run = partial(_last_gradients, state, rows, config, recipe, mesh, loss_fn)
+    why = disagreement(partial(run, fast), partial(run, NO_SHORTCUTS))
+    return tpu_utils.on_any_host(why)
+
+
+@partial(jax.jit, static_argnames=_STATIC)
+def _last_gradients(
+    state: TrainState,
+    batch: Batch,
+    config: Config,
+    recipe: Recipe,
+    mesh: Mesh,
+    loss_fn: LossFn | None,
+    shortcuts: Shortcuts,
+) -> tuple:
+    """A mean loss hides small differences, and a gradient shows them. That of the last layers
+    depends on all before them, and takes little memory, since jit drops what no result needs."""
+    with jax.default_matmul_precision("highest"):  # in a kernel's backward pass too
+        value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn, shortcuts)
+    last = f"h.{config.n_layer - 1}.", "ln_f."
+    return value, [grads[path] for path in grads if path.startswith(last)]
+
+
+def _telling_targets(X_bt: ndarray, Y_bt: ndarray, part: int, fast: Shortcuts) -> ndarray:
+    """This batch may be kinder to a shortcut than a later one is. So we make it hard."""
+    everywhere_bt = np.where(Y_bt >= 0, Y_bt, X_bt)
+    if not fast.cut:
+        return everywhere_bt  # a position with no target would hide what blocks do to it
+    if (Y_bt >= 0).sum(1).max() <= 1:
+        Y_bt = everywhere_bt
+    # A cut must weigh unequal parts rightly. So the one with the fewest targets loses half.
+    so_far_bt = (Y_bt >= 0).cumsum(1)
+    fewest = so_far_bt[:, -1].reshape(-1, part).sum(1).argmin()
+    is_in_it_b1 = np.arange(len(Y_bt))[:, None] // part == fewest
+    is_late_bt = so_far_bt > (so_far_bt[:, -1:] + 1) // 2
+    return np.where(is_in_it_b1 & is_late_bt, -1, Y_bt)
+
+
+def _telling_state(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The state as one device has it. A weight of 0 hides what lies behind it, so it gets noise."""
+    whole = tpu_utils.shardings(state.variables, mesh)
+    state = jax.device_put(state, state_layout(state, recipe, mesh)._replace(variables=whole))
+    state = jax.tree.map(lambda A: A.addressable_data(0), state)  # this copies nothing
+    rng = default_rng(0)
+    for path, W in state.variables.items():
+        if np.abs(np.asarray(W)).max() < 0.001:
+            noise = 0.02 * rng.standard_normal(W.shape, np.float32)
+            state.variables[path] = jax.device_put(noise, W.device)
+    return state
+
+
+_passed: dict[tuple, int] = {}  # for each trial of sampling, the weights that last passed it
+_failed: set[tuple] = set()  # a shortcut that has failed stays off, so its note is shown once
+
+
+def try_feeding(
+    config: Config, variables: Variables, prompt_t: ndarray, slots: int, shortcut: str
+) -> bool:
+    """Does sampling get the plain logits with this shortcut, which is "cache" or "padding"?"""
+    question = shortcut, config, len(_editions)
+    trial = question, slots, padded_length(len(prompt_t), config)
+    weights = hash(tuple(np.asarray(W).flat[:4096].tobytes() for W in variables.values()))
+    if question in _failed:
+        return False
+    if _passed.get(trial) == weights:
+        return True
+    if why := _feeding_trial(config, variables, prompt_t, slots, shortcut == "cache"):
+        _note(shortcut, why)
+        _failed.add(question)
+        return False
+    _passed[trial] = weights
+    return True
+
+
+def _feeding_trial(
+    config: Config, variables: Variables, prompt_t: ndarray, slots: int, is_cached: bool
+) -> str:
+    """Feed the beginnings of a text, in each length that sampling will. If the model is causal,
+    their last logits are those that a plain call on the whole text has at the same positions."""
+    T = max(1, slots - 1)  # an empty slot must do no harm
+    marks = [*b"A.\n", config.n_vocab - 1]  # an edit may treat the end of a line or a text apart
+    text = [*marks, *prompt_t, *default_rng(0).integers(config.n_vocab, size=T)]
+    X_1t = np.array([text[:T]], "int32") % config.n_vocab
+    _plain_logits.eval_shape(variables, X_1t, config)  # a bug of yours raises here
+    config = replace(config, dtype="float32")
+    lengths = np.unique(np.clip([1, 2, len(prompt_t), config.n_ctx // 2, T - 1, T], 1, T)).tolist()
+
+    def fast() -> list[ndarray]:
+        cache = empty_cache(config, slots) if is_cached else None
+        found = []
+        for before, length in itertools.pairwise([0, *lengths]):
+            start = before if is_cached and length == before + 1 else 0  # one more, or all anew
+            logits_1v, cache = _feed(config, variables, cache, X_1t[:, start:length], start)
+            found.append(_centred(np.asarray(logits_1v)[0]))
+        return found
+
+    def plain() -> list[ndarray]:
+        # Two tokens get a call of their own, which shows a model that depends on the length.
+        logits_tv = np.array(_plain_logits(variables, X_1t, config))[0]
+        logits_tv[:2] = np.asarray(_plain_logits(variables, X_1t[:, :2], config))[0]
+        return [_centred(logits_tv[length - 1]) for length in lengths]
+
+    return disagreement(fast, plain, tolerance=1e-4)
+
+
+def _centred(logits_v: ndarray) -> ndarray:
+    """Only the differences of logits matter. NaN is no shortcut's fault: `generate` refuses it."""
+    finite_v = np.nan_to_num(logits_v)
+    return finite_v - finite_v.mean()
 
 
 # ---- 9. The whole job ---------------------------------------------------------------------------
@@ -1057,7 +1288,8 @@ def train_and_sample(path: str | Path) -> None:
     tokens = np.frombuffer(text.encode(), "uint8")
     split = len(tokens) * 9 // 10  # we validate on the last tenth, and never train on it
     config = Config(n_layer=1, n_ctx=48, init_std=0.09, dtype=tpu_utils.fast_dtype())
-    batch_size = 16 + -16 % jax.device_count()  # rounded up, so that the devices can share it
+    devices = jax.device_count()
+    batch_size = devices * math.ceil(16 / devices)  # 16, rounded up so that they can share it
     recipe = Recipe(steps=1150, batch_size=batch_size, lr=0.009, warmup=30, beta1=0.6)
     print(
         f"train_and_sample replaces some defaults, and has chosen\n{config}\n{recipe}\n"

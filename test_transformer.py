@@ -269,11 +269,11 @@ def test_each_call_of_dropout_has_its_own_mask_and_the_gradient_has_the_same(rem
     monkeypatch.setattr(jt, "block", block)
     monkeypatch.setattr(jt, "unembed", lambda cx, X_btd: X_btd)
     config, W = replace(TINY, n_layer=3, dropout=0.5, remat=remat), {"ones": jnp.ones((1, 99_999))}
-    cx = Context(config, W, key_b=jax.random.split(jax.random.key(0), 1))
-    value, grads = jt.gradient(cx, None, None, loss_fn=twice)
+    new_context = partial(Context, config, W, key_b=jax.random.split(jax.random.key(0), 1))
+    value, grads = jt.gradient(new_context(), None, None, loss_fn=twice)
     assert (value["first"] > 0).mean() == pytest.approx(1 / 64, rel=0.1)
     assert (value["first"] * value["second"] > 0).mean() < 0.001
-    for same in grads["ones"], jt.transformer(cx, None), jt.transformer(cx, None):
+    for same in grads["ones"], jt.transformer(new_context(), None):
         close(same, value["first"])
 
 
@@ -297,23 +297,24 @@ def test_dropout_leaves_the_mean_of_blocked_attention_as_it_was():
     assert (thinned.std(0) > 0).all()
 
 
-def test_an_edit_to_attention_reaches_training_and_scoring_at_any_length(monkeypatch):
-    config = replace(ONE_LAYER, n_ctx=300)
-    W, batch, real = random_variables(config), random_batch(1, 300), jt.attention
+def test_a_function_that_is_replaced_takes_effect_at_the_next_call(monkeypatch):
+    W, real = random_variables(ONE_LAYER), jt.attention
+    X_bt, Y_bt = TOKENS[None, :16], TOKENS[None, 1:17]
 
     def results():
-        jax.clear_caches()  # or the programs that were compiled before the edit would run
-        plain = jax.jit(partial(jt.surprises, VariableContext(config, W)))(*batch)
-        return plain, jt.score(W, *batch, config)
+        how = Recipe(batch_size=1), lambda row_b: (X_bt, Y_bt), mesh_of(1), jt.init_state(W)
+        trained = next(jt.train(ONE_LAYER, *how))[1]["loss"]
+        scored = jt.evaluate(ONE_LAYER, W, TOKENS[:17], mesh=mesh_of(1))
+        sampled = next(jt.generate(ONE_LAYER, W, X_bt[0], temperature=0))
+        plain = jax.jit(lambda W: jt.loss(Context(ONE_LAYER, W), X_bt, Y_bt))(W)
+        logits_btv = forward(ONE_LAYER, W, X_bt)
+        close([trained, scored], [plain, jt.cross_entropy(logits_btv, Y_bt).mean()])
+        assert sampled == logits_btv[0, -1].argmax()
+        return sampled
 
-    before, _ = results()
-    monkeypatch.setattr(jt, "attention", lambda cx, Q, K, V: real(cx, Q, K, V) + Q)
-    plain, scored = results()
-    close(scored, plain.mean())
-    assert abs(plain - before).max() > 0.1
-    trained, _ = raw_gradients(jt.init_state(W), batch, config, Recipe(), mesh_of(1))
-    close(trained, jax.jit(partial(jt.loss, VariableContext(config, W)))(*batch))
-    jax.clear_caches()
+    before = results()
+    monkeypatch.setattr(jt, "attention", lambda cx, Q, K, V: real(cx, Q, K, V) + 9 * Q)
+    assert results() != before
 
 
 def equations(jaxpr):
@@ -595,7 +596,12 @@ def test_part_one_says_what_is_wrong_with_its_input():
 
 # ---- The training step ---------------------------------------------------------------------------
 
-raw_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4, 5))
+CUT = jt.Shortcuts(cut=True)
+compiled_gradients = jax.jit(jt.loss_and_gradients, static_argnums=(2, 3, 4, 5, 6))
+
+
+def raw_gradients(state, batch, config, recipe, mesh, loss_fn=None, shortcuts=CUT):
+    return compiled_gradients(state, batch, config, recipe, mesh, loss_fn, shortcuts)
 
 
 def masked_batch():
@@ -651,7 +657,7 @@ def test_whole_steps_are_numpys_adamw_with_clipping_and_decay():
         W = tpu_utils.to_host(state.variables)
         value, G = gradient(W, *batch)
         norm = numpy_adamw(W, m, v, G, t, lr, recipe)
-        state, metrics = jt.train_step(state, batch, ONE_LAYER, recipe, mesh_of(2))
+        state, metrics = jt.train_step(state, batch, ONE_LAYER, recipe, mesh_of(2), None, CUT)
         close([metrics["loss"], metrics["grad_norm"], state.step], [value, norm, t])
         assert norm > 2 * recipe.clip
         for path in W:
@@ -662,7 +668,8 @@ def test_whole_steps_are_numpys_adamw_with_clipping_and_decay():
 
 def test_a_batch_without_targets_teaches_nothing():
     state, (X_bt, Y_bt) = jt.init_state(random_variables(ONE_LAYER)), random_batch()
-    found = raw_gradients(state, (X_bt, np.full_like(Y_bt, -1)), ONE_LAYER, Recipe(), mesh_of(2))
+    how = state, (X_bt, np.full_like(Y_bt, -1)), ONE_LAYER, Recipe(), mesh_of(2)
+    found = raw_gradients(*how), raw_gradients(*how, shortcuts=jt.Shortcuts())[1]
     assert not any(A.any() for A in jax.tree.leaves(found))
 
 
@@ -675,23 +682,19 @@ def test_one_target_on_eight_devices_counts_as_it_does_on_one():
     assert found > 1
 
 
-def is_ours(cx):
-    """The lesson also runs a made-up model, to try its shortcuts."""
-    return not isinstance(cx, jt._MadeUp)
-
-
-def test_training_and_scoring_skip_most_masked_scores(monkeypatch):
-    config, keys, real = replace(ONE_LAYER, n_ctx=256), [], jt.attention
-    state, batch = jt.init_state(random_variables(config)), random_batch(1, 256)
+def test_the_step_takes_only_the_shortcuts_that_it_is_given(monkeypatch):
+    config, seen, real = replace(ONE_LAYER, n_ctx=256), [], jt.attention
+    state, batch = jt.init_state(random_variables(config)), random_batch(4, 256)
 
     def attention(cx, Q_bhtk, K_bhsk, V_bhsk):
-        keys.extend([K_bhsk.shape[2]] * is_ours(cx))
+        seen.append(K_bhsk.shape[0::2])  # the rows and the keys
         return real(cx, Q_bhtk, K_bhsk, V_bhsk)
 
     monkeypatch.setattr(jt, "attention", attention)
-    raw_gradients.trace(state, batch, config, Recipe(), mesh_of(1))
-    jt.score.trace(state.variables, *batch, config)
-    assert keys == [128, 256] * 2
+    how = state, batch, config, Recipe(accumulate=2), mesh_of(2)
+    jt.train_step.trace(*how)
+    jt.train_step.trace(*how, shortcuts=jt.Shortcuts(blocked=True, cut=True))
+    assert seen == [(4, 256), (1, 128), (1, 256)]
 
 
 def test_remat_and_accumulation_each_save_memory():
@@ -699,7 +702,7 @@ def test_remat_and_accumulation_each_save_memory():
     state, X_bt = jt.init_state(random_variables(config)), np.zeros((32, 64), np.int32)
 
     def traced(config, recipe):
-        step = partial(jt.loss_and_gradients, config=config, recipe=recipe, mesh=mesh_of(1))
+        step = partial(raw_gradients, config=config, recipe=recipe, mesh=mesh_of(1))
         return list(equations(jax.make_jaxpr(step)(state, (X_bt, X_bt)).jaxpr))
 
     def largest(steps):
@@ -747,12 +750,12 @@ def test_every_device_gets_its_own_rows_and_its_own_key():
 
 @pytest.fixture
 def traces(monkeypatch):
-    """The shape of the input, each time that Python runs the model."""
+    """The shape of the input, each time that Python runs the model on real variables."""
     shapes, real = [], jt.transformer
-    jax.clear_caches()
+    jt.train_step.clear_cache()
 
     def transformer(cx, X_bt):
-        shapes.extend([X_bt.shape] * is_ours(cx))
+        shapes.extend([X_bt.shape] * (type(cx) is VariableContext))
         return real(cx, X_bt)
 
     monkeypatch.setattr(jt, "transformer", transformer)
@@ -768,7 +771,7 @@ def test_the_step_compiles_once_donates_and_learns(traces):
         state, metrics = jt.train_step(state, random_batch(), ONE_LAYER, Recipe(warmup=0), mesh)
         losses.append(float(metrics["loss"]))
         assert all(array.is_deleted() for array in jax.tree.leaves(old))
-    assert traces == [(4, 16)] and losses == sorted(set(losses), reverse=True)
+    assert traces == [(8, 16)] and losses == sorted(set(losses), reverse=True)
 
 
 def test_a_step_leaves_the_callers_variables_alive():
@@ -885,7 +888,7 @@ def test_the_devices_share_the_work_of_a_loss_that_sees_the_whole_batch():
     def flops(devices):
         mesh, state = mesh_of(devices), jt.init_state(random_variables(ONE_LAYER))
         batch = tpu_utils.shard_rows(lambda row_b: random_batch(32), np.arange(32), mesh)
-        step = raw_gradients.lower(state, batch, ONE_LAYER, Recipe(), mesh, jt.loss)
+        step = compiled_gradients.lower(state, batch, ONE_LAYER, Recipe(), mesh, jt.loss)
         return step.compile().cost_analysis()["flops"]
 
     assert flops(4) < 0.3 * flops(1)
@@ -924,8 +927,8 @@ def test_the_plain_call_has_numbers_even_with_remat(monkeypatch):
 
 
 def test_the_loop_calls_loss_plainly_once_and_then_compiles_once(traces):
-    assert len(losses(RECIPE, TOKENS, mesh_of(2))) == 6
-    assert traces == [(8, 16), (4, 16)]
+    assert len(losses(RECIPE, TOKENS, mesh_of(1))) == 6
+    assert traces == [(8, 16), (8, 16)]
 
 
 def test_the_loop_goes_on_from_a_state_and_leaves_it_alive():
@@ -1015,7 +1018,6 @@ def test_evaluation_predicts_each_token_but_the_first_once(length):
 def test_no_score_depends_on_the_loss(monkeypatch):
     W = random_variables(ONE_LAYER)
     before = jt.evaluate(ONE_LAYER, W, TOKENS, mesh=mesh_of(2))
-    jax.clear_caches()
     monkeypatch.setattr(jt, "loss", lambda cx, X_bt, Y_bt: 1e6)
     assert jt.evaluate(ONE_LAYER, W, TOKENS.tolist(), mesh=mesh_of(2)) == before
 
@@ -1035,15 +1037,15 @@ def test_evaluation_weighs_every_target_alike(monkeypatch):
 # ---- Sampling ------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("n_ctx, prompt, start", [(16, 5, 0), (300, 270, None)])
-def test_cached_logits_equal_uncached(n_ctx, prompt, start):
+@pytest.mark.parametrize("n_ctx, prompt", [(16, 5), (300, 270)])
+def test_cached_logits_equal_uncached(n_ctx, prompt):
     config = replace(TINY, n_ctx=n_ctx)
     W, (X_bt, _) = random_variables(config), random_batch(1, n_ctx)
     expected = np.asarray(forward(config, W, X_bt)[0])
     padded = np.where(np.arange(n_ctx) < prompt, X_bt, 0)
-    logits, cache = jt.decode_step(W, jt.empty_cache(config, n_ctx), padded, start, prompt, config)
+    logits, cache = jt.decode_step(W, jt.empty_cache(config, n_ctx), padded, 0, prompt, config)
     for t in range(prompt, n_ctx):
-        close(logits, expected[t - 1])
+        close(logits[0], expected[t - 1])
         logits, cache = jt.decode_step(W, cache, X_bt[:, t : t + 1], t, 1, config)
 
 
@@ -1052,14 +1054,14 @@ def test_cached_logits_equal_uncached(n_ctx, prompt, start):
 def test_greedy_text_matches_numpy_past_the_context(length, monkeypatch):
     W, text, seen = random_variables(), random_batch(1, length)[0][0].tolist(), []
 
-    def decode_step(*arguments, real=jt.decode_step):
-        seen.append(real(*arguments))
-        return seen[-1]
+    def choose(logits_v, *how, real=jt._choose):
+        seen.append(logits_v)
+        return real(logits_v, *how)
 
-    monkeypatch.setattr(jt, "decode_step", decode_step)
+    monkeypatch.setattr(jt, "_choose", choose)
     found = list(jt.generate(TINY, W, text, tokens=30, temperature=0))
     window = text[-16:]
-    for token, (logits_v, _) in zip(found, seen, strict=True):
+    for token, logits_v in zip(found, seen, strict=True):
         close(logits_v, numpy_gpt2(W, TINY, window)[-1])
         assert token == logits_v.argmax()
         window = window + [token] if len(window) < 16 else window[-7:] + [token]
@@ -1086,24 +1088,37 @@ def test_blocks_that_share_their_weights_share_no_cache_and_no_marks(monkeypatch
     monkeypatch.setattr(jt, "block", lambda cx, X_btd: real(replace(cx, path="h.0."), X_btd))
     W, (X_bt, _) = random_variables(config), random_batch(1)
     expected = forward(config, W, X_bt)
-    _, cache = jt.decode_step(W, jt.empty_cache(config, 16), X_bt, None, 15, config)
-    close(jt.decode_step(W, cache, X_bt[:, 15:], 15, 1, config)[0], expected[0, 15])
+    _, cache = jt.decode_step(W, jt.empty_cache(config, 16), X_bt, 0, 15, config)
+    close(jt.decode_step(W, cache, X_bt[:, 15:], 15, 1, config)[0], expected[:, 15])
     found = jax.jit(partial(jt.activations, config))(W, X_bt)
     assert {"h.0.residual", "h.0.residual#2", "h.0.residual#3"} <= set(found)
+
+
+def test_one_context_with_a_cache_serves_several_calls_of_the_model():
+    W, (X_bt, _) = random_variables(), random_batch(1)
+
+    @jax.jit
+    def in_two_calls(W):
+        cx = VariableContext(TINY, W, cache=jt.empty_cache(TINY, 16))
+        jt.transformer(cx, X_bt[:, :9])
+        return jt.transformer(replace(cx, start=9), X_bt[:, 9:])
+
+    close(in_two_calls(W), forward(TINY, W, X_bt)[:, 9:])
 
 
 def test_without_a_cache_the_samples_are_the_same_past_the_context_too(monkeypatch, traces):
     config = replace(ONE_LAYER, n_ctx=40)
     draw = partial(jt.generate, config, random_variables(config), [1] * 14, tokens=60)
     cached = list(draw(samples=2))
-    monkeypatch.setattr(jt, "_can_feed_pieces", lambda config: False)
+    monkeypatch.setattr(jt, "try_feeding", lambda *how: how[-1] == "padding")
     traces.clear()
     assert list(draw(samples=2)) == cached
     assert traces == [(1, 16), (2, 16), (2, 32), (2, 40)]  # and not a shape for each length
 
 
 def test_temperature_and_the_filters_give_the_right_probabilities(monkeypatch):
-    logits = np.log([0.1, 0.4, 0.2, 0.3])
+    logits = np.log([[0.1, 0.4, 0.2, 0.3]])
+    monkeypatch.setattr(jt, "try_feeding", lambda *how: True)
     monkeypatch.setattr(jt, "decode_step", lambda W, cache, *rest: (logits, cache))
     draw = partial(jt.generate, replace(TINY, n_vocab=4), {}, [0], tokens=3000)
     for choices, weights in [
@@ -1127,7 +1142,6 @@ def test_temperature_and_the_filters_give_the_right_probabilities(monkeypatch):
     assert list(draw(seed=1)) == list(draw(seed=1)) != list(draw(seed=2))
     whole = list(draw(temperature=1))
     assert list(draw(temperature=1, end=0)) == whole[: whole.index(0)]
-    monkeypatch.setattr(jt, "decode_step", lambda W, cache, *rest: (logits, {}))
     assert next(draw(temperature=0, banned=[1], samples=2)) == [3, 3]
 
 
@@ -1190,13 +1204,15 @@ def test_an_edit_sees_the_prompt_once_and_then_each_new_token():
     assert list(draw(edits=edits)) == list(draw()) and seen == [(1, 3), (2, 1), (2, 1)]
 
 
-def test_a_damaged_model_gives_no_text():
+def test_a_damaged_model_gives_no_text_and_no_shortcut_is_blamed(capsys):
     W = {path: A * np.nan for path, A in random_variables().items()}
     with pytest.raises(UserError, match="not finite"):
         list(jt.generate(TINY, W, [1], tokens=20))
+    assert capsys.readouterr().err == ""
 
 
-def test_prompts_share_buckets_and_decoding_compiles_once(traces):
+def test_prompts_share_buckets_and_decoding_compiles_once(traces, monkeypatch):
+    monkeypatch.setattr(jt, "try_feeding", lambda *how: True)
     config = replace(ONE_LAYER, n_ctx=64)
     W = random_variables(config)
     traces.clear()
@@ -1205,13 +1221,57 @@ def test_prompts_share_buckets_and_decoding_compiles_once(traces):
     assert traces == [(1, 16), (1, 1), (1, 32)]
 
 
+# ---- Testing the fast way against the plain one --------------------------------------------------
+# checks/test_shortcuts.py has many more edits.
+
+
+def test_a_disagreement_is_a_difference_beyond_rounding_or_an_error():
+    def plain():
+        return np.ones(4), {"zero": np.zeros(3)}
+
+    def of(ones, zero=0.0):
+        return jt.disagreement(lambda: (ones * np.ones(4), {"zero": zero + np.zeros(3)}), plain)
+
+    assert of(1.0) == of(1 + 1e-6, 1e-8) == "" != of(1.0, 1e-3)
+    assert "by 0.990%" in of(1.01) and "NaN" in of(np.nan) and "TypeError" in of(None)
+
+
+def test_the_model_keeps_every_shortcut_and_each_is_tried_once_for_a_shape(capsys, monkeypatch):
+    config, taken = replace(ONE_LAYER, n_ctx=200), []
+
+    def try_shortcuts(*how, real=jt.try_shortcuts):
+        taken.append(real(*how))
+        return taken[-1]
+
+    def rows(row_b):
+        return random_batch(4, 200 if row_b[0] < 8 else 100)
+
+    monkeypatch.setattr(jt, "try_shortcuts", try_shortcuts)
+    *_, (state, _) = jt.train(config, Recipe(steps=4, batch_size=4), rows, mesh_of(2))
+    assert [(way.blocked, way.cut) for way in taken] == [(True, True), (False, True)]
+    assert jt.try_feeding(config, tpu_utils.to_host(state.variables), [1, 2], 200, "cache")
+    assert capsys.readouterr().err == ""
+
+
+def test_the_cache_is_tried_again_only_for_other_weights(monkeypatch):
+    tried, W = [], random_variables()
+    monkeypatch.setattr(jt, "disagreement", lambda *how, **more: tried.append(1))
+    for seed in range(3):
+        next(jt.generate(TINY, W, [1, 2 + seed], seed=seed))
+    assert len(tried) == 1
+    W["ln_f.weight"] += 1
+    next(jt.generate(TINY, W, [1, 2]))
+    assert len(tried) == 2
+
+
 # ---- The whole job -------------------------------------------------------------------------------
 
 
 @gpt2
 def test_the_whole_job_learns_a_text_by_heart(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(jt, "Recipe", lambda **chosen: Recipe(**chosen | {"steps": 100}))
-    monkeypatch.setattr(tpu_utils, "make_mesh", partial(tpu_utils.make_mesh, jax.devices()[:2]))
+    for name in "train", "evaluate":
+        monkeypatch.setattr(jt, name, partial(getattr(jt, name), mesh=mesh_of(2)))
     (tmp_path / "text").write_bytes("Ça va.\r\n".encode() * 200)
     jt.train_and_sample(tmp_path / "text")
     output = capsys.readouterr().out

@@ -113,6 +113,13 @@ def shard_rows(load: Callable[[Any], Any], items: np.ndarray, mesh: Mesh) -> Any
     return jax.tree.map(put, load(mine))
 
 
+def on_any_host(problem: str) -> str:
+    """This host's problem, or else word of another's. The hosts of a pod must all decide alike."""
+    if jax.process_count() > 1 and multihost_utils.process_allgather(bool(problem)).any():
+        return problem or "fails on another host"
+    return problem
+
+
 def data_parallel(fn: Callable, mesh: Mesh) -> Callable:
     """Run `fn(shared, rows, key)` on every device, on that device's rows; average the results.
 

@@ -49,10 +49,10 @@ def test_a_git_url_builds_a_wheel_that_runs_from_any_folder_with_its_text():
 
 def test_the_two_files_run_alone_and_say_what_needs_the_extras():
     program = with_line_above("logits_btv = transformer", "breakpoint()")
-    typed = "print('SEEN', np.asarray(X_bt).shape)\nc\nc\n"
+    typed = "print('SEEN', np.asarray(X_bt).shape)\n" + "c\n" * 5  # three are in a trial
     output, _ = finish(start(program, "text.txt", JAX_NUM_CPU_DEVICES=3), typed)
     assert printed(output) == ["(18, 48)"] and "step  1100" in output
-    assert output.count("(Pdb)") == 3 and "jax.debug.print" in output.split("(Pdb)")[0]
+    assert output.count("(Pdb)") == 6 and "jax.debug.print" in output.split("(Pdb)")[0]
     assert float(output.split("val_loss")[1].split()[0]) < 3
     for arguments in f"{program} text.txt --steps 5", f"{program} sample gpt2":
         (line,) = finish(start(arguments), status=1)[1].splitlines()
@@ -96,7 +96,7 @@ print(len(corpus), peak() - before)
 
 
 def test_a_copy_of_the_released_lesson_runs_beside_these_extras():
-    shutil.copy(*ROOT.glob("checks/fixtures/run_format_5/lesson-*"), old := "mine.py")
+    shutil.copy(*ROOT.glob("checks/fixtures/run_format_6/lesson-*"), old := "mine.py")
     shutil.copy(ROOT / "tpu_utils.py", ".")
     task = "--template {line}"
     Path("text.txt").write_text("\n".join(PLAYS[5000:7000].split()))
@@ -148,7 +148,7 @@ def test_with_no_flag_the_first_stop_has_numbers_and_the_second_has_tracers():
     typed = "p X_bt + Y_bt\nprint('SEEN', np.array_equal(X_bt[:, 1:], Y_bt[:, :-1]))\nc\n"
     program = with_line_above("logits_btv = transformer", "import pdb; pdb.set_trace()")
     process = start(with_extras(program), TINY, "--steps 1 --remat")
-    output, _ = finish(process, typed + "p X_bt\nc\nc\n")
+    output, _ = finish(process, typed + "p X_bt\n" + "c\n" * 5)
     assert re.search(r"Array\(\[\[ *\d+,", output) and printed(output) == ["True"]
     assert re.search(r"(?s)add --debug.*Trace.*\[\d,16\]", output.split("SEEN")[1])
 

@@ -41,7 +41,8 @@ def zeros(jt, config):
 
 def traced_step(jt, config):
     state, X_bt = jt.init_state(zeros(jt, config)), np.zeros((32, config.n_ctx), np.int32)
-    how = config, jt.Recipe(accumulate=2), tpu_utils.make_mesh()
+    shortcuts = jt.Shortcuts(blocked=True, rounded=True, cut=True)
+    how = config, jt.Recipe(accumulate=2), tpu_utils.make_mesh(), None, shortcuts
     return state, jt.train_step.trace(state, (X_bt, X_bt), *how)
 
 
@@ -56,7 +57,7 @@ def test_the_compiler_is_handed_the_right_products_and_donated_arrays(jt, work, 
         given, X_bt = jt.empty_cache(config, 128), np.zeros((rows, length), np.int32)
         if rows > 1:
             given = {path: A[None].repeat(rows, axis=0) for path, A in given.items()}
-        start = None if work == "prompt" else 5
+        start = 0 if work == "prompt" else 5
         traced = jt.decode_step.trace(zeros(jt, config), given, X_bt, start, length, config)
     text = lowered(traced)
     pattern = r"dot_general.*precision = \[(.*?)\].*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)"
@@ -77,7 +78,7 @@ def test_a_long_step_reduces_each_gradient_once_and_computes_nothing_twice(jt):
     (each_device,) = (e for e in traced.jaxpr.eqns if e.primitive.name == "shard_map")
     (loop,) = (e for e in each_device.params["jaxpr"].eqns if e.primitive.name == "scan")
     assert "psum" in str(each_device) and "psum" not in str(loop)
-    assert "optimization_barrier" not in text  # a CPU's program has these, to redo attention
+    assert "optimization_barrier" not in text  # jax.checkpoint would put those in
 
 
 def test_tpu_compile_traces_the_decoding_of_a_tpu():

@@ -4,7 +4,8 @@
     python checks/tpu_compile.py --topology v5e:2x4 --preset gpt2 --tokenizer gpt2
 
 It takes the training flags of jax_transformer.py, or with LESSON=mine those of mine.py. Nothing
-runs: times are the compiler's estimates, and leave out the time that collectives take.
+runs: times are the compiler's estimates, and leave out the time that collectives take. Nor is any
+shortcut tried: an edit that turns one off needs more time and memory than this says.
 """
 
 import importlib
@@ -157,7 +158,9 @@ def _step(variables: Any, plan: settings.Plan, mesh: Mesh) -> Any:
     state = jax.tree.map(_placed, state, _LESSON.state_layout(state, plan.recipe, mesh))
     X_bt = jax.ShapeDtypeStruct((plan.recipe.batch_size, plan.config.n_ctx), "int32")
     X_bt = _placed(X_bt, NamedSharding(mesh, PartitionSpec("data")))
-    return _LESSON.train_step.trace(state, (X_bt, X_bt), plan.config, plan.recipe, mesh)
+    shortcuts = _LESSON.Shortcuts(blocked=True, rounded=True, cut=True)  # those of GPT-2
+    how = plan.config, plan.recipe, mesh, None, shortcuts
+    return _LESSON.train_step.trace(state, (X_bt, X_bt), *how)
 
 
 def _decoding(variables: Any, config: Any, device: Any) -> Any:

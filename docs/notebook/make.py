@@ -39,7 +39,7 @@ def _picture() -> NotebookNode:
 
 def _cells() -> Iterator[NotebookNode]:
     lesson = (DOCS.parent / "jax_transformer.py").read_text("utf-8")
-    lesson = lesson[lesson.index("import math") :]  # the text before it is about the file
+    lesson = lesson[lesson.index("\nimport ") :]  # the text before it is about the file
     source = (DOCS / "notebook/cells.py").read_text("utf-8")
     for part in source.split("\n# %%")[1:]:
         heading, _, body = part.partition("\n")

@@ -5,14 +5,12 @@ import os
 import sys
 from dataclasses import replace
 
-import jax
 from jax.sharding import Mesh
 
-from tpu_utils import UserError, require
+from tpu_utils import require
 
-from .. import Batch, Config, Lesson, Variables
+from .. import Config
 from ..system.chips import count_weights
-from ..system.debugger import unwatched
 from .settings import Plan
 
 
@@ -56,26 +54,6 @@ def fit(plan: Plan, mesh: Mesh, dtype: str, n_train: int = sys.maxsize, width: i
         micro = next(n for n in range(most, 0, -1) if rows % n == 0)
         recipe = replace(recipe, accumulate=rows // micro)
     return replace(plan, config=config, recipe=recipe)
-
-
-def whole_if_uncuttable(lesson: Lesson, plan: Plan, mesh: Mesh) -> Plan:
-    """The lesson refuses to accumulate an edited loss that this would change. Ask it beforehand."""
-    config, recipe = plan.config, plan.recipe
-    if recipe.accumulate == 1 or "accumulate" in plan.fitting.fixed:
-        return plan
-    config = replace(config, n_layer=min(config.n_layer, 4))  # only to be quick
-    rows = jax.ShapeDtypeStruct((recipe.batch_size, min(plan.width, 128)), "int32")
-
-    def step(variables: Variables, batch: Batch) -> None:
-        lesson.loss_and_gradients(lesson.init_state(variables), batch, config, recipe, mesh)
-
-    try:
-        with unwatched():
-            shapes = lesson.variable_shapes(config).items()
-            jax.eval_shape(step, {p: jax.ShapeDtypeStruct(s, "f") for p, s in shapes}, (rows, rows))
-    except UserError:
-        return replace(plan, recipe=replace(recipe, accumulate=1))
-    return plan
 
 
 def require_host_memory(config: Config) -> None:

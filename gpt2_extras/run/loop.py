@@ -7,7 +7,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 from unittest.mock import patch
@@ -16,11 +17,11 @@ import jax
 import numpy as np
 
 import tpu_utils
-from tpu_utils import require
+from tpu_utils import UserError, require
 
-from .. import Lesson, Metrics, TrainState
+from .. import Lesson, Metrics, Recipe, TrainState
 from ..model.answers_only import at_answers
-from ..system import chips, debugger, hosts
+from ..system import debugger, hosts
 from ..system.console import say
 from . import report
 from .scores import Scorer
@@ -137,28 +138,45 @@ def _profiled(updates: Iterator, folder: str, steps: int) -> Iterator:
     yield from updates
 
 
+def _begun(lesson: Lesson, start: Start, recipe: Recipe) -> Iterator:
+    """The lesson's loop, once it has made its first update."""
+    plan, state = start.plan, start.state
+    source = start.material.to_train_on(lesson, plan)
+    with nullcontext() if plan.is_debugged else debugger.announced_tracers(lesson):
+        if state:  # the loop makes the plain call only for a new model
+            row_b = np.arange(min(recipe.batch_size, debugger.few_rows(plan.config)))
+            rows = source(row_b) if callable(source) else lesson.windows(plan.config, source, row_b)
+            lesson.plain_call(plan.config, state.variables, rows)
+        updates = lesson.train(plan.config, recipe, source, start.mesh, state)
+        return chain([next(updates)], updates)
+
+
 def _updates(lesson: Lesson, start: Start) -> Iterator:
-    """The lesson's loop. It makes the plain call for a new model, and we do for any other."""
-    plan, state, start.state = start.plan, start.state, None  # it need not stay in our memory
-    config, recipe, source = plan.config, plan.recipe, start.material.to_train_on(lesson, plan)
-    if state:
-        row_b = np.arange(min(recipe.batch_size, debugger.few_rows(config)))
-        batch = source(row_b) if callable(source) else lesson.windows(config, source, row_b)
-        lesson.plain_call(config, state.variables, batch)
-    updates = lesson.train(config, recipe, source, start.mesh, state)
-    if plan.options.profile:
-        return _profiled(updates, plan.options.profile, recipe.steps - start.step)
-    return updates
+    """The lesson refuses to accumulate an edited loss that this would change. Then we do not."""
+    recipe = start.plan.recipe
+    try:
+        for state, metrics in _begun(lesson, start, recipe):
+            start.state = state  # this also lets go of the host's copy
+            yield state, metrics
+    except UserError as error:
+        if "accumulate" in start.plan.fitting.fixed or "accumulate" not in str(error):
+            raise
+        if start.writer:
+            start.writer.run.settings["accumulate"] = 1
+        yield from _begun(lesson, start, replace(recipe, accumulate=1))
 
 
 def _train(lesson: Lesson, start: Start, monitor: Monitor) -> TrainState:
     """Take the loop's updates up to the last, or until we are asked to stop."""
-    if start.plan.options.init and start.step == 0:
+    options = start.plan.options
+    if options.init and start.step == 0:
         before = monitor.validate(tpu_utils.replicate(start.state.variables, start.mesh), 0)
         say(f"before fine-tuning: {report.validation(before)}")
     say("making a first, plain call of the model, in which pdb sees numbers")
     monitor.restart_clock()
     updates = _updates(lesson, start)
+    if options.profile:
+        updates = _profiled(updates, options.profile, start.plan.recipe.steps - start.step)
     if hosts.host_count() == 1:  # there is nothing to save yet, so a signal may end the compiling
         updates = chain([next(updates)], updates)
     with hosts.stop_requests() as monitor.asked_to_stop:
@@ -186,12 +204,6 @@ def _finished(start: Start, monitor: Monitor) -> TrainState:
 
 def run(lesson: Lesson, start: Start, monitor: Monitor) -> TrainState:
     """Train from `start`, up to the last step or until we are asked to stop. The state is saved."""
-    hasty_call = chips.hasty_compiler()(lesson.plain_call)
-
-    def first_call(*args: Any, **kwargs: Any) -> None:
-        hasty_call(*args, **kwargs)
-        say("compiling the training step, in which pdb sees tracers: for numbers, add --debug")
-
     with ExitStack() as stack:
         if start.writer:
             stack.enter_context(closing(start.writer))
@@ -199,8 +211,6 @@ def run(lesson: Lesson, start: Start, monitor: Monitor) -> TrainState:
             stack.enter_context(patch.multiple(lesson, loss=at_answers(lesson.loss)))
         if start.plan.is_debugged:
             stack.enter_context(debugger.plain_training(lesson))
-        else:
-            stack.enter_context(patch.multiple(lesson, plain_call=first_call))
         if start.step == start.plan.recipe.steps:
             return _finished(start, monitor)
         return _train(lesson, start, monitor)

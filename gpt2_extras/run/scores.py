@@ -33,7 +33,7 @@ class Scored(NamedTuple):
 @partial(jax.jit, static_argnums=(0, 1))
 def _measure(lesson: Lesson, config: Config, variables: Variables, batch: Batch) -> Any:
     X_bt, Y_bt, *positions = batch
-    cx = lesson.VariableContext(config, variables, shortcuts=lesson.Shortcuts(blocked=True))
+    cx = lesson.VariableContext(config, variables)
     cx, Y_ba = narrowed(cx, Y_bt, *positions) if positions else (cx, Y_bt)
     likeliest_ba = lesson.transformer(cx, X_bt).argmax(-1)  # the compiler runs the model only once
     results = lesson.surprises(cx, X_bt, Y_ba), (likeliest_ba != Y_ba) & (Y_ba >= 0)

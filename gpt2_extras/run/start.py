@@ -28,7 +28,7 @@ from ..system.files import require_same
 from ..text.tokenizer import Tokenizer
 from . import report
 from .first_command import FirstCommand, read_first_command
-from .fitting import fit, require_host_memory, whole_if_uncuttable
+from .fitting import fit, require_host_memory
 from .material import Material, Task, Text
 from .resuming import going_on
 from .saved import Saved, read_last_save, read_state
@@ -123,7 +123,6 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
             state = _state_of_init(lesson, wish)
         material = Task(wish) if options.template else Text(wish)
         plan = fit(wish, mesh, tpu_utils.fast_dtype(), material.tokens_a_pass, material.width)
-        plan = whole_if_uncuttable(lesson, plan, mesh)
         Path(options.profile).mkdir(parents=True, exist_ok=True)  # if this fails, let it fail now
     run = _note_of(plan, material)
     if saved:

@@ -55,7 +55,7 @@ class Writer:
 
     def __init__(self, lesson: Lesson, plan: Plan, run: RunNote) -> None:
         """Go on from `run.step`. The caller holds the folder's lock."""
-        self._plan, self._run, self._source = plan, run, lesson.source
+        self._plan, self.run, self._source = plan, run, lesson.source
         self._likeness = likeness_of(lesson, plan.config)
         self.history = read_log(plan.out, run.step)  # as it was before this process
         self._thread = ThreadPoolExecutor(1)
@@ -85,7 +85,7 @@ class Writer:
         """The command comes first: by it, a folder that has no save yet is known as a run's."""
         log = self._plan.out / LOG
         if log.exists() and not all(map(_parse_entry, log.read_bytes().split(b"\n")[:-1])):
-            shutil.copyfile(log, copy := f"{log}.damaged-at-{self._run.step}")
+            shutil.copyfile(log, copy := f"{log}.damaged-at-{self.run.step}")
             warn(f"left out the damaged lines of {log}; it is kept whole as {copy}")
         command = json.dumps(self._plan.command._asdict(), indent=1)
         write_files(self._plan.out, {COMMAND: [command], LOG: [_log_text(self.history)]})
@@ -102,8 +102,8 @@ class Writer:
         plan, step, arrays = self._plan, int(state.step), optimizer_arrays(state)
         finite = all(np.isfinite(A).all() for A in jax.tree.leaves((state.variables, arrays)))
         require(finite, f"the weights are not finite at step {step}: lower --lr")
-        previous, self._run = self._run.step, self._run._replace(step=step)
-        notes = dict(run=self._run._asdict(), lesson=self._likeness._asdict())
+        previous, self.run = self.run.step, self.run._replace(step=step)
+        notes = dict(run=self.run._asdict(), lesson=self._likeness._asdict())
         files = model_folder.model_files(plan.config, state.variables, plan.tokenizer, **notes)
         more = {f"optimizer-{step}.safetensors": pack_tensors(arrays)}
         write_files(plan.out, more | {self._likeness.copy: [self._source]} | files)

@@ -10,7 +10,6 @@ import shutil
 import signal
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -37,7 +36,8 @@ def saves(folder="run"):
 
 
 def use_devices(monkeypatch, count):
-    monkeypatch.setattr(tpu_utils, "make_mesh", partial(tpu_utils.make_mesh, jax.devices()[:count]))
+    some, real = jax.devices()[:count], tpu_utils.make_mesh
+    monkeypatch.setattr(tpu_utils, "make_mesh", lambda devices=some: real(devices))
 
 
 def test_a_run_shows_and_logs_what_it_should():
