@@ -79,7 +79,8 @@ class Context:
     seed: int | None = None
     path: str = ""
     key_b: Array | None = None  # in training, a random key (a seed, to JAX) for each row's dropout
-    draws: Iterator[int] = field(default_factory=itertools.count, repr=False)  # 0, 1, 2, ...
+    # It counts 0, 1, 2, ... All scopes share it, so each call of `next_keys` gets a new number.
+    draws: Iterator[int] = field(default_factory=itertools.count, repr=False)
     start = 0  # the position of the first token that the model is given
 
     def scope(self, name: str) -> "Context":
@@ -89,7 +90,8 @@ class Context:
     def next_keys(self) -> Array:
         """A new random key for each row. The same key would always give the same numbers."""
         draw = next(self.draws)
-        # fold_in makes a new key of a key and a number. vmap does that for each row, all at once.
+        # fold_in makes a new key out of a key and a number.
+        # vmap(f)(key_b) is np.stack([f(key) for key in key_b]), computed all at once.
         return jax.vmap(lambda key: jax.random.fold_in(key, draw))(self.key_b)
 
     def get_variable(self, name: str, shape: tuple, mean: float = 0.0, std: float = 0.0) -> Array:
@@ -161,10 +163,11 @@ def dropout(cx: Context, X: Array) -> Array:
     keep = 1 - cx.config.dropout
 
     def on_one_row(key: Array, row: Array) -> Array:
+        key = jax.random.fold_in(key, row.size)  # with one key, two sizes still get unrelated masks
         is_kept = jax.random.bernoulli(key, keep, row.shape)
         return jnp.where(is_kept, row / keep, 0)
 
-    return jax.vmap(on_one_row)(cx.next_keys(), X)  # new keys, so each call has its own mask
+    return jax.vmap(on_one_row)(cx.next_keys(), X)  # row i gets key i
 
 
 def attention(cx: Context, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array) -> Array:
@@ -460,8 +463,11 @@ def simplest_run(text: bytes, config: Config, recipe: Recipe) -> bytes:
 # Part one is slow in four ways, and sections 4 to 7 remove one each. It computes attention scores
 # that it then masks (4). It starts each operation from Python, on one device (5). That device waits
 # for every batch (6). And it feeds the whole window again for each new token (7).
-# Some of the remedies are shortcuts, which are right for GPT-2 but may be wrong for an edit of
-# yours. Section 8 tries each on your own model, before it is taken.
+# Some remedies are shortcuts, which are right for GPT-2 but may be wrong for an edit of yours.
+# Section 8 tries those on your own model, before they are taken.
+#
+# From here on the model mostly runs under jit. That calls a function once on tracers, arrays with a
+# shape but no numbers, and compiles what it saw into one program, for those shapes only.
 
 import sys
 from bdb import BdbQuit
@@ -482,11 +488,11 @@ Cache = dict[str, Array]  # path -> the keys, or the values, of one attention la
 
 
 class Shortcuts(NamedTuple):
-    """Faster ways to the gradient. None is taken unless it is asked for."""
+    """Faster ways to the gradient. `train` has `try_shortcuts` choose among them."""
 
     blocked: bool = False  # call `attention` on a few queries at a time
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
-    cut: bool = False  # call the loss on a few rows at a time: see section 5
+    cut: bool = False  # cut the batch ourselves, among devices and into parts: see section 5
     by_rows: bool = False  # for `cut`: the loss is a mean over rows, and not over targets
 
 
@@ -508,7 +514,7 @@ class VariableContext(Context):
     start: Any = 0  # how many of those there are: an int, or under jit a tracer of one
     watch: Any = None  # a function, which is given the path and the array of each `mark`
     shortcuts: Shortcuts = NO_SHORTCUTS
-    updated: list[str] = field(default_factory=list, repr=False)  # the cache's paths, so far
+    updated: list[str] = field(default_factory=list, repr=False)  # paths that `remember` has seen
 
     def mark(self, name: str, X: Array) -> Array:
         return self.watch(self.path + name, X) if self.watch else X
@@ -526,7 +532,7 @@ class VariableContext(Context):
         """A token's keys and values never change, so sampling keeps them. Put the new ones after
         the old, and return them all. The slots that are still empty lie in the masked future."""
         path = _numbered(self.path + name, self.updated)
-        if len(self.updated) == len(cache):  # that was the last layer: the next call counts anew
+        if len(self.updated) == len(cache):  # the last layer: the model's next call starts over
             self.updated.clear()
         B, H, _, K = new_bhtk.shape
         # For one row, the cache has no axis b. With one, JAX's compiler would copy it every time.
@@ -548,15 +554,17 @@ def blocked_attention(
     cx: VariableContext, Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, attend: Callable | None = None
 ) -> Array:
     """Give `attend` 128 queries at a time, and no key past the last of them. The mask would hide
-    those keys anyway, so this skips nearly half of the scores."""
+    those keys anyway, and in a row of 1,024 tokens, 44% of the scores are never computed."""
     attend = attend or attention
+    firsts = range(0, Q_bhtk.shape[2], 128)
+    same_draws = itertools.tee(cx.draws, len(firsts))  # or a head that is dropped would come back
     blocks = []
-    for first in range(0, Q_bhtk.shape[2], 128):
+    for first, draws in zip(firsts, same_draws, strict=True):
         last = first + 128
         queries = Q_bhtk[:, :, first:last]
         keys = K_bhsk[:, :, :last]
         values = V_bhsk[:, :, :last]
-        blocks.append(attend(replace(cx, start=first), queries, keys, values))
+        blocks.append(attend(replace(cx, start=first, draws=draws), queries, keys, values))
     return jnp.concatenate(blocks, axis=2)
 
 
@@ -603,17 +611,20 @@ def activations(
 
 
 # ---- 5. The training step -----------------------------------------------------------------------
-# Data parallelism: every device has all the weights, and takes some rows of the batch. Those shares
-# can differ in their count of targets, so the mean of their means would be wrong. We add up sums
-# and counts, and divide once at the end.
+# Data parallelism: every device has all the weights, and takes some rows of the batch. A `mesh`
+# lists the devices. jit can share out the rows for us. Or we cut the batch ourselves, with JAX's
+# shard_map, and then decide what each device does: to save memory, it can take its rows in parts.
+# The pieces can differ in their count of targets, so the mean of their means would be wrong. We add
+# up sums and counts, and divide once at the end.
 
 
 def _sums(cx: VariableContext, rows: Batch, loss_fn: LossFn | None) -> tuple:
     """How many things the loss is a mean over, and the loss and its gradient times that count."""
     value, grads = gradient(cx, *rows, loss_fn=loss_fn)
     Y_bt = rows[1]
-    is_by_targets = cx.shortcuts.cut and not cx.shortcuts.by_rows
-    count = (Y_bt >= 0).sum() if is_by_targets else len(Y_bt)
+    count: Any = len(Y_bt)  # for a batch that is not cut, any count will do, since it cancels
+    if cx.shortcuts.cut and not cx.shortcuts.by_rows:
+        count = (Y_bt >= 0).sum()
     if isinstance(value, dict) and "count" in value:  # a loss may say so itself
         count = value.pop("count")
 
@@ -635,7 +646,7 @@ def loss_and_gradients(
     """`gradient`, on all the devices that `mesh` lists."""
 
     def on_some_rows(variables: Variables, rows: Batch, key: Array) -> tuple:
-        key_b = jax.random.split(key, len(rows[0]))  # a random key for each row's dropout
+        key_b = jax.random.split(key, len(rows[0]))  # a key a row, so parts change no dropout mask
         cx = VariableContext(config, variables, key_b=key_b, shortcuts=shortcuts)
         if shortcuts.cut:
             return _accumulated(cx, rows, loss_fn, recipe.accumulate)
@@ -643,14 +654,14 @@ def loss_and_gradients(
 
     key = tpu_utils.fold_key(jax.random.key(recipe.seed), _DROPOUT, state.step)
     if shortcuts.cut:
-        # We say what one device does. `data_parallel` has each do that, and averages the results.
+        # Each device runs this on its own rows, and the results are averaged. That divides the sums
+        # and the count alike, so their ratio still holds.
         on_each_device = tpu_utils.data_parallel(on_some_rows, mesh)
         count, value, grads = on_each_device(state.variables, batch, key)
     else:
-        # We write it for the whole batch, as if for device 0, and jit shares out the work.
+        # It gets the whole batch, with the key that device 0 would get, and jit shares it out.
         count, value, grads = on_some_rows(state.variables, batch, tpu_utils.fold_key(key, 0))
-    # Averaging has divided the sums and the count alike, so their ratio still holds.
-    count = jnp.where(count == 0, 1, count)
+    count = jnp.where(count == 0, 1, count)  # with no targets the sums are 0, and stay so
     return jax.tree.map(lambda total: total / count, (value, grads))
 
 
@@ -681,10 +692,9 @@ def state_layout(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
 _STATIC = "config", "recipe", "mesh", "loss_fn", "shortcuts"
 
 
-# jit runs a function once on tracers, arrays with a shape but no numbers, and compiles what it saw
-# into one program. Static arguments stay ordinary Python values. Later calls skip Python, unless a
-# shape or a static argument has changed. The old state is donated: the new one is written over it,
-# so the weights are in memory only once.
+# Static arguments stay ordinary Python values, and the others become tracers. Later calls skip
+# Python, unless a shape or a static argument has changed. The old state is donated: the new one is
+# written over it, so the weights are in memory only once.
 @partial(jax.jit, static_argnames=_STATIC, donate_argnames="state")
 def train_step(
     state: TrainState,
@@ -744,9 +754,9 @@ def _rows(config: Config, recipe: Recipe, tokens: Tokens, row_b: ndarray) -> Bat
             require(np.shape(A)[:1] == row_b.shape, f"each array needs {len(row_b)} rows")
         return batch
     require(len(tokens) > config.n_ctx, f"training needs more than {config.n_ctx} tokens")
-    step_b, own_b = divmod(row_b, recipe.batch_size)  # in a pod, a host asks only for its own rows
-    starts_b = batch_starts(step_b[0], len(tokens), config, recipe)
-    return windows(config, tokens, starts_b[own_b])
+    step = row_b[0] // recipe.batch_size
+    place_b = row_b % recipe.batch_size  # in a pod, each machine asks for only some of the batch
+    return windows(config, tokens, batch_starts(step, len(tokens), config, recipe)[place_b])
 
 
 def plain_call(
@@ -763,26 +773,28 @@ def plain_call(
     return (loss_fn or loss)(VariableContext(config, variables, seed), *batch)
 
 
-_editions: list[list] = [[]]  # this file's functions, as they were after each change
+_editions: list[list] = [[]]  # this file's functions and constants, as they were after each change
 
 
 def _notice_edits() -> None:
     """jit remembers what a function did. If a notebook has replaced one since, make it forget."""
-    named = [*globals().values(), *vars(Context).values(), *vars(VariableContext).values()]
-    functions = [value for value in named if callable(value)]
-    if functions != _editions[-1]:
-        _editions.append(functions)
-        for function in functions:
-            if hasattr(function, "clear_cache"):  # it is under jit
-                function.clear_cache()
+    edition = []
+    for name, value in [*globals().items(), *vars(Context).items(), *vars(VariableContext).items()]:
+        if callable(value) or (name.isupper() and isinstance(value, int | float | str)):
+            edition.append(value)
+    if edition != _editions[-1]:
+        _editions.append(edition)
+        for value in edition:
+            if hasattr(value, "clear_cache"):  # it is under jit
+                value.clear_cache()
 
 
 def _first_state(
     config: Config, recipe: Recipe, batch: Batch, mesh: Mesh, loss_fn: LossFn | None
 ) -> TrainState:
     """As in part one, a first call of the loss makes the variables."""
-    rows = recipe.batch_size // recipe.accumulate  # a loss may need all of these
-    if recipe.batch_size * config.n_ctx > 8192:  # but of a large batch, one device holds its share
+    rows = recipe.batch_size // recipe.accumulate  # a loss that compares rows may need all these
+    if recipe.batch_size * config.n_ctx > 8192:  # so many tokens might not fit on one device
         rows //= mesh.size
     variables: Variables = {}
     plain_call(config, variables, batch, recipe.seed, loss_fn, rows)
@@ -807,7 +819,7 @@ def train(
     load = partial(_rows, config, recipe, _indexable(tokens))
     row_b = np.arange(recipe.batch_size)
     if loss:
-        # jit remembers a function with the globals that it read. To jit, this is a new function.
+        # `partial` makes a new function, so jit compiles it anew, and sees if a global has changed.
         loss = partial(loss)
     if state is None:
         state = _first_state(config, recipe, load(row_b), mesh, loss)
@@ -915,8 +927,8 @@ def decode_step(
 
     config = replace(config, remat=False)  # it is for gradients
     cx = VariableContext(config, variables, cache=cache, start=start, watch=keep_last)
-    logits_b1v = transformer(cx, X_bt)
-    return logits_b1v[:, 0], cache
+    logits_btv = transformer(cx, X_bt)  # of one position, unless an edit has brought others back
+    return jnp.take(logits_btv, length - 1, axis=1, mode="clip"), cache
 
 
 def padded_length(length: int, config: Config) -> int:
@@ -938,6 +950,29 @@ def _feed(
 def _plain_logits(variables: Variables, X_bt: Array, config: Config) -> Array:
     """With no shortcut at all. It is compiled anew for each length."""
     return transformer(VariableContext(config, variables), X_bt)
+
+
+def _way_to_feed(
+    config: Config, variables: Variables, prompt_t: ndarray, tokens: int, edits: dict | None
+) -> tuple[Callable, Cache | None]:
+    """`_feed` and an empty cache, unless section 8 finds that your model needs a slower way."""
+    slots = padded_length(len(prompt_t) + tokens, config)
+    cache = None  # without one, the whole window is fed again for each token
+    if try_feeding(config, variables, prompt_t, slots, "cache"):
+        cache = empty_cache(config, slots)
+
+    def with_edits(cache: Cache | None, new_bt: ndarray, start: int) -> tuple:
+        """A plain call is slower, but an edit then gets numbers, and no padding."""
+        return activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1], cache
+
+    def with_no_padding(cache: None, window_bt: ndarray, start: int) -> tuple:
+        return _plain_logits(variables, window_bt, config)[:, -1], None
+
+    if edits:
+        return with_edits, cache
+    if cache or try_feeding(config, variables, prompt_t, slots, "padding"):
+        return partial(_feed, config, variables), cache
+    return with_no_padding, None
 
 
 def candidates(logits_v: ndarray, top_k: int, top_p: float) -> ndarray:
@@ -973,44 +1008,6 @@ def _choose(
     return int(ids[np.argmax(logits_v[ids] + gumbel)])
 
 
-def _decode(
-    config: Config,
-    variables: Variables,
-    window_bt: ndarray,  # what the model sees: at first one row, the prompt
-    tokens: int,
-    choose: Callable,  # from logits_bv to a token for each sample
-    edits: dict | None,
-) -> Iterator[list[int]]:
-    """The cached loop: feed what is new, choose the next tokens, and yield them."""
-    slots = padded_length(window_bt.shape[1] + tokens, config)
-    may_use = partial(try_feeding, config, variables, window_bt[0], slots)  # section 8
-    may_cache = may_use("cache")
-    may_pad = may_cache or may_use("padding")
-    cache = empty_cache(config, slots) if may_cache else None
-    start = 0  # how many of the window's tokens are in the cache
-    for _ in range(tokens):
-        new_bt = window_bt[:, start:]
-        if edits:  # a plain call is slower, but an edit then gets numbers, and no padding
-            logits_bv = activations(config, variables, new_bt, edits, cache, start)["logits"][:, -1]
-        elif may_pad:
-            logits_bv, cache = _feed(config, variables, cache, new_bt, start)
-        else:
-            logits_bv = _plain_logits(variables, new_bt, config)[:, -1]
-        chosen_b = choose(np.asarray(logits_bv))
-        yield chosen_b
-
-        B = len(chosen_b)
-        if len(window_bt) < B:  # the prompt was fed only once: give each sample a copy
-            window_bt = window_bt.repeat(B, axis=0)
-            cache = jax.tree.map(partial(jnp.tile, reps=(B, 1, 1, 1)), cache)
-        if may_cache:
-            start = window_bt.shape[1]
-        window_bt = np.column_stack([window_bt, chosen_b])
-        if window_bt.shape[1] > config.n_ctx:  # out of positions: begin again, from the later half
-            window_bt = window_bt[:, -max(1, config.n_ctx // 2) :]
-            start = 0
-
-
 def generate(
     config: Config,
     variables: Variables,
@@ -1030,28 +1027,39 @@ def generate(
     _notice_edits()
     B = 1 if samples is None else samples
     require(temperature >= 0 and B > 0, "temperature must be at least 0, and samples at least 1")
-    prompt_1t = _checked(config, [list(prompt) or [end]])[:, -config.n_ctx :]
     rngs = [default_rng([seed + b, _SAMPLE]) for b in range(B)]
-
-    def choose(logits_bv: ndarray) -> list[int]:
-        logits_bv = np.broadcast_to(logits_bv, (B, config.n_vocab))  # the prompt's serve them all
-        return [_choose(logits_bv[b], rngs[b], temperature, top_k, top_p, banned) for b in range(B)]
-
+    window_bt = _checked(config, [list(prompt) or [end]])[:, -config.n_ctx :]  # what the model sees
+    feed, cache = _way_to_feed(config, jax.device_put(variables), window_bt[0], tokens, edits)
+    start = 0  # how many of the window's tokens are in the cache
     has_ended_b = np.zeros(B, bool)
-    for chosen_b in _decode(config, jax.device_put(variables), prompt_1t, tokens, choose, edits):
+    for _ in range(tokens):
+        logits_bv, cache = feed(cache, window_bt[:, start:], start)
+        logits_bv = np.asarray(logits_bv)
+        if len(window_bt) < B:  # the prompt was fed only once: give each sample a copy
+            window_bt = window_bt.repeat(B, axis=0)
+            logits_bv = logits_bv.repeat(B, axis=0)
+            cache = jax.tree.map(lambda A: jnp.stack([A] * B), cache)
+
+        how = temperature, top_k, top_p, banned
+        chosen_b = [_choose(logits_bv[b], rngs[b], *how) for b in range(B)]
         has_ended_b |= np.equal(chosen_b, end)
         if has_ended_b.all():
             return
-        if samples is None:
-            yield chosen_b[0]
-        else:
-            yield [None if has_ended_b[b] else chosen_b[b] for b in range(B)]
+        going_b = [None if has_ended_b[b] else chosen_b[b] for b in range(B)]
+        yield going_b if samples else chosen_b[0]
+
+        start = window_bt.shape[1] if cache else 0
+        window_bt = np.column_stack([window_bt, chosen_b])
+        if window_bt.shape[1] > config.n_ctx:  # out of positions: begin again, from the later half
+            window_bt = window_bt[:, -max(1, config.n_ctx // 2) :]
+            start = 0
 
 
 # ---- 8. Testing the fast way against the plain one ----------------------------------------------
 # Each shortcut rests on something that is true of GPT-2, and that an edit of yours may end. So we
 # run your own model both ways, and take the plain way if the numbers differ. The trials are in
-# float32, since bfloat16's rounding would drown a small difference.
+# float32, since bfloat16's rounding would drown a small difference. The idea is all in
+# `disagreement`. The functions after it pick inputs on which a wrong shortcut should show.
 
 
 def disagreement(fast: Callable, plain: Callable, tolerance: float = 2e-5) -> str:
@@ -1076,14 +1084,15 @@ def disagreement(fast: Callable, plain: Callable, tolerance: float = 2e-5) -> st
 
 _NOTES = {  # for each shortcut: what follows if it is off, and when it is right
     "blocked": "attention in blocks is off, since its trial {}. Training is right, but slower. "
-    "Blocks need an attention that never looks ahead, and counts positions from cx.start",
+    "For blocks, attention must treat each query by itself, never look ahead, count positions "
+    "from cx.start, and take its rate of dropout from config.dropout",
     "cut": "shard_map is off, since cutting the batch {}. Training is right: the loss sees the "
-    "whole batch, and jit shares out the work. But it cannot share out a Pallas kernel, and "
-    "accumulate cannot save memory. A cut needs a loss that is one mean, over targets or over rows",
+    "whole batch, and jit shares out the work. But accumulate cannot be used to save memory. "
+    "For a cut, `loss` and `gradient` must each be one mean, over targets or over rows",
     "cache": "the cache is off, since its trial {}. Sampling is right, but feeds the whole window "
-    "for each token. A cache needs a model whose positions meet only in cx.attend",
+    "for each token. For a cache, a position may depend only on earlier keys and values",
     "padding": "padding is off, since its trial {}. Sampling is right, but compiles for each "
-    "length. Padding needs a model in which no position depends on what follows it",
+    "length. For padding, no position may depend on what follows it, or on the length",
 }
 
 
@@ -1099,8 +1108,8 @@ def try_shortcuts(
     mesh: Mesh,
     loss_fn: LossFn | None = None,
 ) -> Shortcuts:
-    """Those that change neither the loss nor its gradient, for batches of this shape."""
-    shortcuts = Shortcuts(rounded=True)  # this one rests on nothing
+    """The shortcuts that are right for this model and loss, for batches of this shape."""
+    shortcuts = Shortcuts(rounded=True)  # it only rounds, whatever the model, so it needs no trial
     wants_blocks = batch[0].shape[1] > 128
     wants_cut = recipe.accumulate > 1 or (mesh.size > 1 and loss_fn is None)
     if not (wants_blocks or wants_cut):
@@ -1115,7 +1124,7 @@ def try_shortcuts(
             shortcuts = shortcuts._replace(blocked=True)
     if not wants_cut:
         return shortcuts
-    if recipe.accumulate > 1 and "count" in _as_metrics(value):  # you have said how to weigh parts
+    if recipe.accumulate > 1 and "count" in _as_metrics(value):  # you have asked for parts, so cut
         return shortcuts._replace(cut=True)
     by_targets = shortcuts._replace(cut=True)
     if not (why := why_not(by_targets)):
@@ -1125,8 +1134,8 @@ def try_shortcuts(
         return by_rows
     require(
         recipe.accumulate == 1,
-        f"accumulate cuts the batch into parts, and with this loss that {why}: set accumulate to "
-        '1, or return {"loss": a mean, "count": how many things it is over}, to weigh each part',
+        f"accumulate would cut the batch into parts, and here a cut {why}: set accumulate to 1, or "
+        'if a mean over the parts is what you want, return {"loss": ..., "count": its weight}',
     )
     _note("cut", why)
     return shortcuts
@@ -1153,27 +1162,19 @@ def _gradient_trial(
     loss_fn: LossFn | None,
     fast: Shortcuts,
 ) -> str:
-    """The `disagreement` of the step's own code, with these shortcuts and with none. It runs on
-    one device, and takes the batch's first rows: up to 2,048 tokens, but at least two rows."""
-    B, T = batch[0].shape
-    most = max(2, 2048 // T)
-    piece = B // (mesh.size * recipe.accumulate)  # the rows that the step would take at a time
-    part = max(n for n in range(1, most // 2 + 1) if piece % n == 0)  # the same, if two fit
-    n_rows = min(B, most // part * part)
-    X_bt, Y_bt, *more = jax.tree.map(lambda A: A[:n_rows], tpu_utils.to_host(batch))
-    rows = X_bt, _telling_targets(X_bt, Y_bt, part, fast), *more
-
-    state = _telling_state(state, recipe, mesh)
+    """The `disagreement` of the step's own code, on one device, with `fast` and without."""
+    rows, parts = _trial_rows(batch, mesh.size * recipe.accumulate, fast)
+    state = _trial_state(state, recipe, mesh)
     config = replace(config, dtype="float32", dropout=0.0)  # blocks would draw other masks
-    recipe = replace(recipe, accumulate=n_rows // part)
+    recipe = replace(recipe, accumulate=parts)
     mesh = tpu_utils.make_mesh([state.step.device])
-    run = partial(_last_gradients, state, rows, config, recipe, mesh, loss_fn)
+    run = partial(_trial_gradients, state, rows, config, recipe, mesh, loss_fn)
     why = disagreement(partial(run, fast), partial(run, NO_SHORTCUTS))
     return tpu_utils.on_any_host(why)
 
 
 @partial(jax.jit, static_argnames=_STATIC)
-def _last_gradients(
+def _trial_gradients(
     state: TrainState,
     batch: Batch,
     config: Config,
@@ -1182,31 +1183,44 @@ def _last_gradients(
     loss_fn: LossFn | None,
     shortcuts: Shortcuts,
 ) -> tuple:
-    """A mean loss hides small differences, and a gradient shows them. That of the last layers
-    depends on all before them, and takes little memory, since jit drops what no result needs."""
+    """A mean loss hides small differences, and its gradient shows them."""
     with jax.default_matmul_precision("highest"):  # in a kernel's backward pass too
         value, grads = loss_and_gradients(state, batch, config, recipe, mesh, loss_fn, shortcuts)
+    B, T = batch[0].shape
+    if B * T * config.n_layer * (config.n_embd + T) < 2**23:  # the activations take under 1 GB
+        return value, grads
+    # The last layers' gradient depends on all before them. It takes far less memory than the whole,
+    # since jit drops what no result needs.
     last = f"h.{config.n_layer - 1}.", "ln_f."
     return value, [grads[path] for path in grads if path.startswith(last)]
 
 
-def _telling_targets(X_bt: ndarray, Y_bt: ndarray, part: int, fast: Shortcuts) -> ndarray:
-    """This batch may be kinder to a shortcut than a later one is. So we make it hard."""
-    everywhere_bt = np.where(Y_bt >= 0, Y_bt, X_bt)
-    if not fast.cut:
-        return everywhere_bt  # a position with no target would hide what blocks do to it
-    if (Y_bt >= 0).sum(1).max() <= 1:
-        Y_bt = everywhere_bt
-    # A cut must weigh unequal parts rightly. So the one with the fewest targets loses half.
-    so_far_bt = (Y_bt >= 0).cumsum(1)
-    fewest = so_far_bt[:, -1].reshape(-1, part).sum(1).argmin()
-    is_in_it_b1 = np.arange(len(Y_bt))[:, None] // part == fewest
-    is_late_bt = so_far_bt > (so_far_bt[:, -1:] + 1) // 2
-    return np.where(is_in_it_b1 & is_late_bt, -1, Y_bt)
+def _trial_rows(batch: Batch, pieces: int, fast: Shortcuts) -> tuple[Batch, int]:
+    """The batch's first rows, with up to 2,048 tokens, and into how many parts to cut them.
+    A part is as large as the step's own pieces, or if two of those are too much, divides them:
+    for pieces of 8 rows of 512 tokens, we take 4 rows in 2 parts."""
+    B, T = batch[0].shape
+    most_rows = max(2, 2048 // T)
+    rows_a_piece = B // pieces
+    rows_a_part = max(n for n in range(1, most_rows // 2 + 1) if rows_a_piece % n == 0)
+    parts = min(B, most_rows) // rows_a_part
+    X_bt, Y_bt, *more = jax.tree.map(lambda A: A[: parts * rows_a_part], tpu_utils.to_host(batch))
+
+    # A later batch may have targets where this one has none. Without them, a wrong block would not
+    # show, and with only one a row, nor would a mean over rows differ from one over targets.
+    if not fast.cut or (Y_bt >= 0).sum(1).max() <= 1:
+        Y_bt = np.where(Y_bt >= 0, Y_bt, X_bt)
+    if fast.cut:  # it must weigh unequal parts rightly, so the poorest part loses half its targets
+        poorest_bt = min(np.split(Y_bt, parts), key=lambda part_bt: (part_bt >= 0).sum())
+        for Y_t in poorest_bt:  # these are views into Y_bt
+            _, later = np.array_split(np.flatnonzero(Y_t >= 0), 2)
+            Y_t[later] = -1
+    return (X_bt, Y_bt, *more), parts
 
 
-def _telling_state(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
-    """The state as one device has it. A weight of 0 hides what lies behind it, so it gets noise."""
+def _trial_state(state: TrainState, recipe: Recipe, mesh: Mesh) -> TrainState:
+    """The state as one device has it. A variable that is all but 0 would hide what lies behind it,
+    so noise takes its place."""
     whole = tpu_utils.shardings(state.variables, mesh)
     state = jax.device_put(state, state_layout(state, recipe, mesh)._replace(variables=whole))
     state = jax.tree.map(lambda A: A.addressable_data(0), state)  # this copies nothing
@@ -1227,10 +1241,11 @@ def try_feeding(
 ) -> bool:
     """Does sampling get the plain logits with this shortcut, which is "cache" or "padding"?"""
     question = shortcut, config, len(_editions)
-    trial = question, slots, padded_length(len(prompt_t), config)
-    weights = hash(tuple(np.asarray(W).flat[:4096].tobytes() for W in variables.values()))
     if question in _failed:
         return False
+    trial = question, slots, padded_length(len(prompt_t), config)  # the shapes that it compiles
+    # Training changes every number, so each variable's first few tell these weights from others.
+    weights = hash(tuple(np.asarray(W).flat[:4096].tobytes() for W in variables.values()))
     if _passed.get(trial) == weights:
         return True
     if why := _feeding_trial(config, variables, prompt_t, slots, shortcut == "cache"):
@@ -1244,15 +1259,17 @@ def try_feeding(
 def _feeding_trial(
     config: Config, variables: Variables, prompt_t: ndarray, slots: int, is_cached: bool
 ) -> str:
-    """Feed the beginnings of a text, in each length that sampling will. If the model is causal,
-    their last logits are those that a plain call on the whole text has at the same positions."""
+    """Feed ever longer beginnings of a text, as sampling would. If the model is causal, their
+    last logits are those that a plain call on the whole text has at the same positions."""
     T = max(1, slots - 1)  # an empty slot must do no harm
     marks = [*b"A.\n", config.n_vocab - 1]  # an edit may treat the end of a line or a text apart
     text = [*marks, *prompt_t, *default_rng(0).integers(config.n_vocab, size=T)]
     X_1t = np.array([text[:T]], "int32") % config.n_vocab
     _plain_logits.eval_shape(variables, X_1t, config)  # a bug of yours raises here
     config = replace(config, dtype="float32")
-    lengths = np.unique(np.clip([1, 2, len(prompt_t), config.n_ctx // 2, T - 1, T], 1, T)).tolist()
+    # Two single tokens, the prompt, a window that begins again, and a step at the cache's far end.
+    wanted = 1, 2, len(prompt_t), config.n_ctx // 2, T - 1, T
+    lengths = sorted({length for length in wanted if 0 < length <= T})
 
     def fast() -> list[ndarray]:
         cache = empty_cache(config, slots) if is_cached else None

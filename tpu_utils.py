@@ -123,7 +123,7 @@ def on_any_host(problem: str) -> str:
 def data_parallel(fn: Callable, mesh: Mesh) -> Callable:
     """Run `fn(shared, rows, key)` on every device, on that device's rows; average the results.
 
-    So `fn` must return means, such as a loss and its gradient. A result that has an entry for each
+    So `fn` must return means, or else sums and their count. A result that has an entry for each
     row would have rows of different devices averaged together: for those, use plain `jax.jit`.
     """
 

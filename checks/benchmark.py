@@ -276,13 +276,18 @@ def _examples(_: Path, before: Path | None = None) -> None:
 
 def _against(before: Path, text: Path) -> None:
     """Start-up, training steps, and GPT-2's sampling and scoring, against another checkout."""
-    program, short = before / "jax_transformer.py", "--preset quick --steps 10"
-    _compare(
-        f"seconds, {short}",
-        lambda: _ours(flags=short).seconds,
-        lambda: _run(program, flags=short).seconds,
-        rounds=5,
-    )
+    program = before / "jax_transformer.py"
+
+    def start(flags: str) -> None:
+        _compare(
+            f"seconds, {flags}",
+            lambda: _ours(flags=flags).seconds,
+            lambda: _run(program, flags=flags).seconds,
+            rounds=7,
+        )
+
+    start("--preset quick")
+    start("sample gpt2 --tokens 8")
 
     def steps(flags: str) -> None:
         _compare(
@@ -293,7 +298,7 @@ def _against(before: Path, text: Path) -> None:
 
     steps("--steps 300 --log-every 20 --eval-tokens 2")
     steps("--n-layer 1 --n-ctx 1024 --batch-size 2 --steps 60 --log-every 5 --eval-tokens 2")
-    for work in "one", "prompt", "score", "tune":
+    for work in "one", "eight", "prompt", "score", "tune":
         _compare(f"GPT-2, {work}, tokens/s", partial(_timed, work), partial(_timed, work, before))
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from extras.support import SHAPE, edited, log_of, refusal, run
@@ -148,9 +149,23 @@ EDITS = {  # the changes, the shortcuts that they turn off, and what they need o
         [(MEAN, f"V = logits_btv.var(0).mean(); {MEAN} + V - jax.lax.stop_gradient(V)")],
         ["shard_map"],
     ),
-    "the sign of the gradient": (
-        [("    return value, grads\n", "    return value, jax.tree.map(jnp.tanh, grads)\n")],
+    "the embedding's gradient by frequency": (
+        [
+            above(
+                "    return value, grads\n\n\n@dataclass",
+                '    grads["wte.weight"] /= 1 + jnp.bincount(X_bt.ravel(), length=257)[:, None]\n',
+            )
+        ],
         ["shard_map"],
+    ),
+    "a table of bigrams": (
+        [
+            (
+                "return unembed(cx, X_btd)",
+                'return unembed(cx, X_btd) + cx.get_variable("bigrams", (257, 257))[X_bt]',
+            )
+        ],
+        [],
     ),
 }
 
@@ -272,6 +287,31 @@ def test_a_term_that_exists_only_in_training_is_seen_and_random_keys_are_no_diff
     assert first_step(mine, config_of(mine, n_ctx=8)).cut
 
 
+def test_blocks_drop_a_whole_head_as_the_plain_call_does_and_share_no_mask_of_scores():
+    def drop_heads(cx, Q, K, V):
+        return Q * mine.dropout(cx, jnp.ones((*Q.shape[:2], 1, 1)))
+
+    def first_of_the_mask(cx, Q, K, V):
+        return mine.dropout(cx, Q @ K.swapaxes(2, 3)).reshape(1, -1)[:, : Q.size].reshape(Q.shape)
+
+    mine, QKV = edited(), np.ones((3, 1, 8, 256, 1), "f")
+    key_b = jax.random.split(jax.random.key(0), 1)
+    new_context = partial(mine.VariableContext, mine.Config(dropout=0.5), key_b=key_b)
+    plain = drop_heads(new_context(), *QKV)
+    close(mine.blocked_attention(new_context(), *QKV, drop_heads), plain)
+    masks = mine.blocked_attention(new_context(), *QKV, first_of_the_mask)
+    assert 0 < (plain == 0).mean() < 1
+    assert (masks[:, :, :128] == masks[:, :, 128:]).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_constant_that_a_notebook_changes_takes_effect():
+    mine = edited(("0.044715", "CUBIC"), above("def gelu(", "CUBIC = 0.044715\n"))
+    config = config_of(mine, n_ctx=16)
+    score = partial(mine.evaluate, config, wild_variables(mine, config), TOKENS, mesh=mesh_of(1))
+    before, mine.CUBIC = score(), 99.0
+    assert score() != before
+
+
 RESTART = "0) + position_td", "0) + position_td * ((X_bt == {}).cumsum(1) == 0)[..., None]"
 
 
@@ -339,7 +379,7 @@ def test_a_kernel_for_the_tpu_keeps_shard_map_and_lowers_for_two_chips(capsys):
 
         return stand_in
 
-    mine.train_step, mine._last_gradients = map(lowering, (mine.train_step, mine._last_gradients))
+    mine.train_step, mine._trial_gradients = map(lowering, (mine.train_step, mine._trial_gradients))
     next(mine.train(config, mine.Recipe(batch_size=2), TOKENS, mesh_of(2)))
     assert set(calls) == {(1, True), (2, True)} and ways_off(capsys) == []
 
@@ -352,7 +392,7 @@ def test_a_trial_needs_less_memory_than_the_step_of_gpt2_xl():
     W = {p: jax.ShapeDtypeStruct(s, "f") for p, s in mine.variable_shapes(config).items()}
     state, rows = jax.eval_shape(mine.init_state, W), jax.ShapeDtypeStruct((2, 1024), "int32")
     how = state, (rows, rows), config, mine.Recipe(), mesh_of(1), None, mine.Shortcuts()
-    memory = mine._last_gradients.lower(*how).compile().memory_analysis()
+    memory = mine._trial_gradients.lower(*how).compile().memory_analysis()
     gradient_bytes = 4 * sum(A.size for A in W.values())  # the step holds at least this much more
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < gradient_bytes
 
