@@ -492,6 +492,7 @@ class Shortcuts(NamedTuple):
 
     blocked: bool = False  # call `attention` on a few queries at a time
     rounded: bool = False  # keep logits in bfloat16: good enough for a gradient, not for a score
+    forgetful: bool = False  # redo each block for the gradient: on a CPU, faster than keeping it
     cut: bool = False  # cut the batch ourselves, among devices and into parts: see section 5
     by_rows: bool = False  # for `cut`: the loss is a mean over rows, and not over targets
 
@@ -561,10 +562,10 @@ def blocked_attention(
     blocks = []
     for first, draws in zip(firsts, same_draws, strict=True):
         last = first + 128
-        queries = Q_bhtk[:, :, first:last]
-        keys = K_bhsk[:, :, :last]
-        values = V_bhsk[:, :, :last]
-        blocks.append(attend(replace(cx, start=first, draws=draws), queries, keys, values))
+        on_block: Callable = partial(attend, replace(cx, start=first, draws=draws))
+        if cx.shortcuts.forgetful:
+            on_block = jax.checkpoint(on_block)
+        blocks.append(on_block(Q_bhtk[:, :, first:last], K_bhsk[:, :, :last], V_bhsk[:, :, :last]))
     return jnp.concatenate(blocks, axis=2)
 
 
@@ -1118,10 +1119,13 @@ def try_shortcuts(
     why_not = partial(_gradient_trial, state, batch, config, recipe, mesh, loss_fn)
 
     if wants_blocks:
-        if why := why_not(Shortcuts(blocked=True)):
+        is_long = batch[0].shape[1] > 256  # a short row has few scores, which are cheap to keep
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        in_blocks = shortcuts._replace(blocked=True, forgetful=is_long and on_cpu)
+        if why := why_not(in_blocks):
             _note("blocked", why)
         else:
-            shortcuts = shortcuts._replace(blocked=True)
+            shortcuts = in_blocks
     if not wants_cut:
         return shortcuts
     if recipe.accumulate > 1 and "count" in _as_metrics(value):  # you have asked for parts, so cut

@@ -114,6 +114,22 @@ for _, metrics in jt.train(config, recipe, rows, loss=loss):
     assert seen[0][:, 2].tolist() == [3.5 / 8, 11.5 / 8]
 
 
+def test_a_shortcut_that_fails_on_one_host_is_off_on_all(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("own.py").write_text("""
+import jax, jax_transformer as jt, tpu_utils
+tpu_utils.initialize()
+def disagreement(fast, plain, real=jt.disagreement):
+    return "differs" if jax.process_index() and fast.args[-1].cut else real(fast, plain)
+jt.disagreement, jt.train_step = disagreement, lambda *how: (how[-1], {})
+config, recipe = jt.Config(n_layer=1, n_embd=8, n_ctx=130), jt.Recipe(batch_size=4, shard_adam=True)
+taken, _ = next(jt.train(config, recipe, list(range(200))))
+print("SEEN", taken.blocked, taken.cut)
+""")
+    (first, note), (second, _) = map(finish, pod("", "", program="own.py"))
+    assert "SEEN True False" in first and "SEEN True False" in second and "another host" in note
+
+
 def test_hosts_that_disagree_all_stop_with_the_reason():
     Path("other.txt").write_text(PLAYS[6000:26000])
     shutil.copytree(ROOT / "checks/fixtures/run_format_2", "at2")

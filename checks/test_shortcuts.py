@@ -269,7 +269,7 @@ def test_rows_and_targets_are_told_apart_though_the_first_batch_has_one_target_a
 
     for change, by_rows in ((MEAN, MEAN), False), (EDITS["a mean over rows"][0][0], True):
         mine = edited(change)
-        assert first_step(mine, config_of(mine, n_ctx=16), rows=rows)[2:] == (True, by_rows)
+        assert first_step(mine, config_of(mine, n_ctx=16), rows=rows)[-2:] == (True, by_rows)
 
 
 def test_a_loss_on_pairs_of_rows_is_cut_only_between_pairs():
