@@ -18,7 +18,7 @@ import jax_transformer
 import test_transformer
 from docs import apply
 from gpt2_extras.model.safetensors import pack_tensors
-from gpt2_extras.system import hosts
+from gpt2_extras.system import stopping
 from gpt2_extras.system.files import write_files
 
 DIFFS = apply.diffs(ROOT / "docs/editing.md") | apply.diffs(ROOT / "docs/llama.md")
@@ -95,7 +95,7 @@ def test_an_edited_copy_trains_resumes_samples_and_scores(flags, edits, monkeypa
     command = f"text.txt {SHAPE} {flags} --steps 8 --lr 0.03 --log-every 1"
     run(f"{command} --out whole", mine)
     with monkeypatch.context() as patch:
-        patch.setattr(hosts, "stop_requests", lambda: nullcontext(lambda step: step == 4))
+        patch.setattr(stopping, "stop_requests", lambda: nullcontext(lambda step: step == 4))
         with pytest.raises(SystemExit):
             run(f"{command} --out run", mine)
     output = run("text.txt --out run" + " --remat" * ("--remat" in flags), mine)

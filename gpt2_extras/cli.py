@@ -19,10 +19,11 @@ from tpu_utils import UserError
 
 from . import Lesson
 from .commands import compare, evaluate, sample, train
-from .commands.flags import Parser, Using
+from .commands.flags import Parser
+from .commands.using import Using
 from .run.saved import where_to_resume
 from .run.settings import Options
-from .system import console, debugger, endings, hosts
+from .system import console, debugger, endings, hosts, joining
 
 _USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ... | compare RUN ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
@@ -63,7 +64,7 @@ def _dispatch(lesson: Lesson, argv: list[str]) -> None:
     if name == "compare":  # it only reads files: it needs no other host, and leaves the TPU alone
         with patch.object(hosts, "host_count", lambda: 1):
             return command(lesson, words, flags)
-    hosts.initialize()
+    joining.initialize()
     remedy = partial(where_to_resume, Path(flags["out"]))
     with endings.advising(remedy) if hosts.is_pod() else nullcontext():
         command(lesson, words, flags)

@@ -6,10 +6,10 @@ from typing import Any
 
 from . import Lesson
 from .model import model_folder, vocabulary
-from .system import chips, console, hosts
+from .system import chips, console, hosts, joining, stopping
 from .text import corpus, tokenizer
 
-_HOMES = tokenizer, corpus, vocabulary, model_folder, chips, hosts
+_HOMES = tokenizer, corpus, vocabulary, model_folder, chips, hosts, joining, stopping
 
 
 def _for_lesson(function: Any, asker: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from jax._src.compiler import get_compile_options
 from support import TRAIN, refusal
 
 import tpu_utils
-from gpt2_extras.system import chips, hosts
+from gpt2_extras.system import chips, hosts, joining
 from tpu_utils import UserError
 
 
@@ -31,7 +31,7 @@ def machine(monkeypatch):
             os, "environ", environment | {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
         )
         monkeypatch.setattr(chips, "has_tpu", lambda: tpu)
-        monkeypatch.setattr(hosts, "find_spec", lambda name: libtpu)
+        monkeypatch.setattr(joining, "find_spec", lambda name: libtpu)
         monkeypatch.setattr(jax, "default_backend", lambda: backend)
         tpu_utils.initialize()
         return joined
@@ -93,7 +93,7 @@ def test_no_programs_are_kept_where_loading_them_floods_stderr(machine, monkeypa
     calls = []
     monkeypatch.setattr(jax, "__version_info__", version)
     monkeypatch.setattr(jax, "config", Mock(values={"jax_compilation_cache_dir": None}))
-    monkeypatch.setattr(hosts, "_keep_compiled_programs", lambda: calls.append(1))
+    monkeypatch.setattr(joining, "_keep_compiled_programs", lambda: calls.append(1))
     machine(tpu=False)
     assert len(calls) == kept
 

@@ -10,7 +10,7 @@ import pytest
 from support import FLAGS, PLAYS, SHAPE, link, log_of, refusal, run, write
 
 import jax_transformer as jt
-from gpt2_extras.text import split
+from gpt2_extras.text import overlap, split
 from test_transformer import close, numpy_surprises
 
 pytestmark = pytest.mark.usefixtures("model")  # "m" lends token files its vocabulary
@@ -238,8 +238,8 @@ def test_a_leak_is_reported_at_the_start_and_at_the_end(texts):
 def test_the_share_of_a_leak_is_measured_and_the_plays_have_none(monkeypatch):
     write("plays", PLAYS)
     plays, cut = jt.Corpus("plays", jt.Tokenizer()), len(PLAYS) * 9 // 10
-    assert split.shared_part(plays[:cut], plays[cut:]) == 0
+    assert overlap.shared_part(plays[:cut], plays[cut:]) == 0
     straddling = plays[cut - 30_000 : cut + 70_000]
-    assert split.shared_part(plays[:cut], straddling) == pytest.approx(0.3, abs=0.01)
-    monkeypatch.setattr(split, "_PIECES", 2)  # as for a huge text: 2 x 262,144 of a million
-    assert split.shared_part(plays, plays) == pytest.approx(2**19 / len(PLAYS), abs=0.01)
+    assert overlap.shared_part(plays[:cut], straddling) == pytest.approx(0.3, abs=0.01)
+    monkeypatch.setattr(overlap, "_PIECES", 2)  # as for a huge text: 2 x 262,144 of a million
+    assert overlap.shared_part(plays, plays) == pytest.approx(2**19 / len(PLAYS), abs=0.01)

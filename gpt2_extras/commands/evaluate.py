@@ -25,7 +25,7 @@ from ..text.records import TABLES
 from ..text.tables import is_numbered
 from ..text.text_files import CHUNK, suffix_of
 from ..text.tokenizer import Tokenizer
-from .flags import Using, template_of
+from .using import Using, template_of
 
 
 @dataclass(frozen=True)

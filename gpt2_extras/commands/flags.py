@@ -1,23 +1,16 @@
-"""Flags, made from the fields of dataclasses, and those that `sample` and `eval` share."""
+"""Flags, made from the fields of dataclasses."""
 
 import argparse
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import Field, dataclass, fields
+from dataclasses import Field, fields
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, NoReturn, get_args, get_type_hints
+from typing import Any, NoReturn, get_args, get_type_hints
 
-from tpu_utils import UserError, fast_dtype, require
+from tpu_utils import UserError, require
 
-from .. import Config, Lesson, Variables
-from ..model.model_folder import read_model
-from ..run.first_command import read_first_command, spelling
-from ..run.presets import DEFAULTS, PRESETS, edited_defaults
-from ..run.settings import Debug, Encoding, Flags, Options, fill
-from ..system import debugger
-from ..system.console import alert
-from ..text.tokenizer import Tokenizer
+from ..run.first_command import spelling
+from ..run.presets import DEFAULTS, PRESETS
+from ..run.settings import Flags
 
 _ELSEWHERE = {  # our flags, and what nanoGPT, llm.c and transformers call them
     "--steps": "epochs num-epochs num-train-epochs max-iters max-steps iters num-iterations",
@@ -89,29 +82,3 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
-
-
-@dataclass(frozen=True)
-class Using:
-    """How to use a trained model."""
-
-    encoding: Encoding = ""
-    dtype: Annotated[str, "of activations: float32 or bfloat16; default: the faster"] = ""
-    debug: Debug = False
-
-    def load(self, lesson: Lesson, model: str | Path) -> tuple[Config, Variables, Tokenizer]:
-        """The variables are still on the host."""
-        with debugger.unwatched():
-            config, variables, tokenizer = read_model(lesson, model, alert)
-        dtype = self.dtype or edited_defaults(lesson).get("dtype") or fast_dtype()
-        return fill(lesson.Config, vars(config), {"dtype": dtype}), variables, tokenizer
-
-    def watching(self, lesson: Lesson) -> AbstractContextManager[None]:
-        plain = self.debug or debugger.wants_nans()
-        return debugger.plain_inference(lesson) if plain else nullcontext()
-
-
-def template_of(model: str | Path) -> str:
-    """The one that the run in this folder was trained with, if any."""
-    command = read_first_command(Path(model), [Options])
-    return command.flags.get("template", "") if command else ""

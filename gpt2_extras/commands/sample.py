@@ -25,7 +25,7 @@ from ..text.examples import Template
 from ..text.records import TABLES, read_records
 from ..text.text_files import decode, read_text, suffix_of
 from ..text.tokenizer import Tokenizer
-from .flags import Using, template_of
+from .using import Using, template_of
 
 Model = tuple[Config, Variables, Tokenizer]
 _MOST_ROWS, _BATCH_BYTES = 32, 2**30  # in one batch of samples

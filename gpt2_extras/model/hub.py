@@ -18,7 +18,7 @@ from tpu_utils import UserError, require
 
 from ..system.console import progress
 from ..system.files import DamagedFile
-from ..system.hosts import user_cache
+from ..system.joining import user_cache
 from .config_file import read_shape
 
 WEIGHTS = "model.safetensors"

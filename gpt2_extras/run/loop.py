@@ -21,7 +21,7 @@ from tpu_utils import UserError, require
 
 from .. import Lesson, Metrics, Recipe, TrainState
 from ..model.answers_only import at_answers
-from ..system import debugger, hosts
+from ..system import debugger, hosts, stopping
 from ..system.console import say
 from . import report
 from .scores import Scorer
@@ -179,7 +179,7 @@ def _train(lesson: Lesson, start: Start, monitor: Monitor) -> TrainState:
         updates = _profiled(updates, options.profile, start.plan.recipe.steps - start.step)
     if hosts.host_count() == 1:  # there is nothing to save yet, so a signal may end the compiling
         updates = chain([next(updates)], updates)
-    with hosts.stop_requests() as monitor.asked_to_stop:
+    with stopping.stop_requests() as monitor.asked_to_stop:
         for step, (state, metrics) in enumerate(updates, start.step + 1):
             monitor.after(step, state, metrics)
             if monitor.stopping:

@@ -18,7 +18,8 @@ from ..system.console import say
 from ..system.debugger import unwatched
 from ..text.corpus import Corpus
 from ..text.examples import Examples, Template, read_examples
-from ..text.split import leak_warning, listed, note_tables, require_tokens, shared_part
+from ..text.overlap import leak_warning, shared_part
+from ..text.split import listed, note_tables, require_tokens
 from ..text.text_files import CHUNK
 from .scores import Rows, Scorer, score_of
 from .settings import Plan

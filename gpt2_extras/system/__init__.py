@@ -1,1 +1,1 @@
-"""The machine around the model: atomic files, the console, hosts and chips, and the debugger."""
+"""The machine: atomic files, the console, chips, pods, signals and the debugger."""

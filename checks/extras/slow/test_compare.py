@@ -14,7 +14,7 @@ from test_edited import RELU, edited
 
 import jax_transformer as jt
 from gpt2_extras.model.safetensors import pack_tensors, read_notes, read_tensors
-from gpt2_extras.system import hosts
+from gpt2_extras.system import hosts, stopping
 from gpt2_extras.system.files import write_files
 from test_transformer import random_variables
 
@@ -92,7 +92,7 @@ def test_what_is_no_run_is_named(model, capsys):
 def test_a_resume_with_another_rate_is_a_row_of_its_own():
     run(f"{TRAIN} --lr 0.001 --out whole")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(hosts, "stop_requests", lambda: nullcontext(lambda step: step == 4))
+        patch.setattr(stopping, "stop_requests", lambda: nullcontext(lambda step: step == 4))
         run(f"{TRAIN} --lr 0.01")
     run(f"{TRAIN} --lr 0.001")
     assert "run: resumed (lr was 0.01 up to step 4)" in run("compare whole run")
