@@ -809,11 +809,13 @@ def train(
     mesh: Mesh | None = None,
     state: TrainState | None = None,
     loss: LossFn | None = None,
+    may_cut: bool = False,
 ) -> Iterator[tuple]:
     """Train a new model, or go on from `state`. Yield the state and metrics after each update.
     A state is valid until you ask for the next, which overwrites it. `tpu_utils.to_host` copies.
     For a task of your own, `tokens` can be a function from row numbers to a Batch, and `loss` can
-    replace the module's. It sees the whole batch, unless `recipe.accumulate` cuts that up."""
+    replace the module's. It sees the whole batch, unless `recipe.accumulate` or `may_cut` allows
+    a cut, and a trial finds that this changes nothing."""
     mesh = mesh or tpu_utils.make_mesh()
     pieces = mesh.size * recipe.accumulate
     require(recipe.batch_size % pieces == 0, f"batch_size must be a multiple of {pieces}")
@@ -832,7 +834,7 @@ def train(
         batch = tpu_utils.shard_rows(load, step * recipe.batch_size + row_b, mesh)
         program = batch[0].shape, len(_editions)
         if program not in shortcuts:  # section 8 finds out which are right
-            shortcuts[program] = try_shortcuts(state, batch, config, recipe, mesh, loss)
+            shortcuts[program] = try_shortcuts(state, batch, config, recipe, mesh, loss, may_cut)
         state, metrics = train_step(state, batch, config, recipe, mesh, loss, shortcuts[program])
         # That returned at once: the devices work on, while we make the next batch.
         jax.block_until_ready(previous)  # stay only one step ahead, or batches would pile up
@@ -1108,11 +1110,12 @@ def try_shortcuts(
     recipe: Recipe,
     mesh: Mesh,
     loss_fn: LossFn | None = None,
+    may_cut: bool = False,
 ) -> Shortcuts:
     """The shortcuts that are right for this model and loss, for batches of this shape."""
     shortcuts = Shortcuts(rounded=True)  # it only rounds, whatever the model, so it needs no trial
     wants_blocks = batch[0].shape[1] > 128
-    wants_cut = recipe.accumulate > 1 or (mesh.size > 1 and loss_fn is None)
+    wants_cut = recipe.accumulate > 1 or (mesh.size > 1 and (may_cut or loss_fn is None))
     if not (wants_blocks or wants_cut):
         return shortcuts
     value = _shape_of_loss(state.variables, batch, config, loss_fn)  # a bug of yours raises here

@@ -96,7 +96,7 @@ print(len(corpus), peak() - before)
 
 
 def test_a_copy_of_the_released_lesson_runs_beside_these_extras():
-    shutil.copy(*ROOT.glob("checks/fixtures/run_format_6/lesson-*"), old := "mine.py")
+    shutil.copy(*ROOT.glob("checks/fixtures/run_format_6_set/lesson-*"), old := "mine.py")
     shutil.copy(ROOT / "tpu_utils.py", ".")
     task = "--template {line}"
     Path("text.txt").write_text("\n".join(PLAYS[5000:7000].split()))
@@ -104,14 +104,6 @@ def test_a_copy_of_the_released_lesson_runs_beside_these_extras():
     assert "resuming at step 2" in finish(start(old, TINY, "--steps 3 --debug --out run"))[0]
     for command in "sample run --prompt To --tokens 5", f"eval run text.txt {task}":
         assert finish(start(old, command)) == finish(start(PRODUCT, command))  # and no warning
-
-
-def test_an_edit_that_is_saved_while_jax_is_being_imported_is_pointed_out():
-    edit = 'open(__file__, "r+").write("x = 1\\n" + open(__file__).read())\nimport jax\n'
-    Path("mine.py").write_text(PRODUCT.read_text().replace("import jax\n", edit))
-    errors = finish(start("mine.py compare .", PYTHONPATH=ROOT), status=1)[1]
-    assert "mine.py was edited while the program was starting" in errors
-    assert "edited" not in finish(start(PRODUCT, "compare ."), status=1)[1]
 
 
 def test_after_run_in_a_notebook_an_error_is_still_itself():

@@ -5,15 +5,13 @@ import re
 import signal
 import sys
 import time
-import traceback
 from bdb import BdbQuit
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
-from unittest.mock import patch
 
 from tpu_utils import UserError
 
@@ -23,7 +21,7 @@ from .commands.flags import Parser
 from .commands.using import Using
 from .run.saved import where_to_resume
 from .run.settings import Options
-from .system import console, debugger, endings, hosts, joining
+from .system import console, endings, hosts, joining
 
 _USAGE = """%(prog)s [train] [TEXT ...] | sample [MODEL] | eval MODEL TEXT ... | compare RUN ..."""
 _EXAMPLES = """GPT-2 in plain jax.numpy.
@@ -62,7 +60,7 @@ def _dispatch(lesson: Lesson, argv: list[str]) -> None:
     words, flags = Parser(f"flags of {name}", kinds, _USAGE, _EXAMPLES).flags(argv)
     flags["out"] = flags.get("out") or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     if name == "compare":  # it only reads files: it needs no other host, and leaves the TPU alone
-        with patch.object(hosts, "host_count", lambda: 1):
+        with hosts.alone():
             return command(lesson, words, flags)
     joining.initialize()
     remedy = partial(where_to_resume, Path(flags["out"]))
@@ -70,26 +68,11 @@ def _dispatch(lesson: Lesson, argv: list[str]) -> None:
         command(lesson, words, flags)
 
 
-def _note_late_edit(lesson: Lesson) -> None:
-    """Importing JAX takes a second or so, and the file can be read only after that."""
-    for frame, _ in traceback.walk_stack(None):
-        code = frame.f_code
-        if lesson.source and frame.f_globals is vars(lesson) and code.co_name == "<module>":
-            with suppress(SyntaxError):
-                if code == compile(lesson.source, code.co_filename, "exec", dont_inherit=True):
-                    return
-            problem = f"{lesson.file.name} was edited while the program was starting"
-            console.alert(f"{problem}, so a run's copy of it will not be what ran: start again")
-            vars(lesson)["_SOURCE"] += f"\n# {problem}, at {time.ctime()}\n".encode()
-
-
 def main(lesson: Lesson, argv: Sequence[str]) -> None:
     """Run a command line. A user's mistake ends in a line or two; a bug keeps its traceback."""
     console.prepare_streams()
-    _note_late_edit(lesson)
     try:
-        with debugger.in_main_thread_only():
-            _dispatch(lesson, list(argv))
+        _dispatch(lesson, list(argv))
     except BdbQuit:  # `q` in pdb. Under `python -m pdb`, it must go on up to the debugger.
         sys.excepthook = lambda *error: None
         raise

@@ -61,6 +61,14 @@ def write(path, content):
     Path(path).write_bytes(content.encode() if isinstance(content, str) else bytes(content))
 
 
+def gutenberg(book):
+    """A made-up header and licence, with the first and the last words that real ones have."""
+    start, end = (f"*** {w} OF THE PROJECT GUTENBERG EBOOK A TALE ***" for w in ("START", "END"))
+    header = "The Project Gutenberg eBook of A Tale\n\nIt is for anyone's use.\n\n"
+    licence = "Project Gutenberg's terms. " * 700 + "Write to hear about new\neBooks.\n\n"
+    return f"{header}{start}\n\n{book}{end}\n{licence}"
+
+
 def link(target, path):
     try:
         Path(path).symlink_to(target)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PLAYS, link, with_merges, write
+from support import PLAYS, gutenberg, link, with_merges, write
 
 import jax_transformer as jt
 from gpt2_extras.text import text_files
@@ -48,20 +48,27 @@ def test_an_encoding_that_is_named_is_obeyed():
 
 
 @pytest.mark.parametrize("length", [900, 2**18 - 5000, 600_000])
-def test_only_the_book_between_project_gutenbergs_lines_is_read(length):
-    def with_licence(book):
-        start, end = (
-            f"*** {w} OF THE PROJECT GUTENBERG EBOOK A TALE ***" for w in ("START", "END")
-        )
-        return f"The title\n{start}\n\n{book}{end}\n{'a licence ' * 1900}"
+def test_only_the_book_between_project_gutenbergs_lines_is_read_and_all_of_ones_own(length):
+    book, own = PLAYS[:length].strip() + "\n", "I read it at Project Gutenberg. " * 800
+    whole = gutenberg(book)
+    for text, expected in [
+        (whole.replace("\n", "\r\n"), book),
+        (f"{whole}\ufeff{whole}", book * 2),
+        (whole + own, book + own),
+        (own + whole, own + book),
+        (whole + own + whole, book + own + book),
+        (whole.split("Project Gutenberg's terms")[0] + own, book + own),  # it has no licence
+        (own + whole[whole.index("***") :], own + book),  # or no header
+    ]:
+        write("a", text)
+        assert bytes(tokens_of("a")).decode() == expected
 
-    book, long = PLAYS[:length].strip() + "\n", "my own text " * 9000
-    write("one", with_licence(book).replace("\n", "\r\n"))
-    write("two", with_licence(book) * 2)
-    write("more", with_licence(book) + long)
-    assert bytes(tokens_of("one")).decode() == book
-    assert bytes(tokens_of("two")).decode() == book * 2
-    assert bytes(tokens_of("more")).decode().endswith(long)
+
+@pytest.mark.parametrize("start", ["\0a", "a\0", "\0\0\0a"])
+def test_a_nul_at_the_start_does_not_make_a_text_utf_16(start):
+    write("a", start + "To be, or not to be.")
+    with pytest.raises(UserError, match="not text in utf-8.*NULs"):
+        tokens_of("a")
 
 
 def test_pdfs_and_archives_are_not_text():

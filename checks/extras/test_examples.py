@@ -3,18 +3,25 @@
 import json
 import re
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from support import refusal, run, with_merges, write
+from support import FLAGS, refusal, run, with_merges, write
 
 import jax_transformer as jt
 from gpt2_extras.run.material import each_example_once
 from gpt2_extras.text.corpus import Source
 from gpt2_extras.text.examples import Template, read_examples
+from gpt2_extras.text.records import read_records
 from test_transformer import TINY
+
+
+def held_out(*how):
+    found = examples(*how)
+    return found.hold_out(found.units())
 
 
 def examples(content, template="{line}", name="x.txt", tokenizer=None, n_ctx=64):
@@ -113,7 +120,7 @@ def test_what_is_held_out_owes_nothing_to_the_order_and_has_no_copy_in_training(
     lines = [f"{i:04}" for i in range(2000)]
 
     def split(lines):
-        parts = examples("\n".join(lines)).hold_out()
+        parts = held_out("\n".join(lines))
         return [
             [int(bytes(p.prompt_and_answer(i)[1].tolist())) for i in range(len(p))] for p in parts
         ]
@@ -126,19 +133,44 @@ def test_what_is_held_out_owes_nothing_to_the_order_and_has_no_copy_in_training(
 
 @pytest.mark.parametrize(
     "sizes, held",
-    [([3] * 100, 30), ([10] * 10, 10), ([1] * 20 + [500], 20), ([1] * 50, 5)],
+    [([3] * 100, 30), ([9] * 10, 9), ([1] * 50, 5)],
 )
 def test_a_prompt_stays_on_one_side(sizes, held):
     rows = [f"{q},{a}" for q, size in enumerate(sizes) for a in range(size)]
-    train, val = examples("\n".join(["q,a", *rows]), "{q}={a}", "x.csv").hold_out()
+    train, val = held_out("\n".join(["q,a", *rows]), "{q}={a}", "x.csv")
     prompts = [{p.prompt_and_answer(i)[0].tobytes() for i in range(len(p))} for p in (train, val)]
-    assert not prompts[0] & prompts[1] and len(val) == held and val.share_in(train) == 0
+    assert not prompts[0] & prompts[1] and len(val) == held
 
 
-def test_with_few_prompts_examples_are_held_out_and_that_is_no_leak():
-    rows = [f"{'AB'[i % 2]},line {i}" for i in range(100)]
-    train, val = examples("\n".join(["who,text", *rows]), "{who}: {text}", "x.csv").hold_out()
-    assert (len(train), len(val), val.share_in(train)) == (90, 10, 0)
+@pytest.mark.parametrize("sizes", [[50, 50], [5] * 3, [9400, 3700, 2000, 1000, 700] + [250] * 13])
+def test_about_a_tenth_of_each_label_is_held_out(sizes):
+    rows = [f"{chr(65 + i)},name {n}" for i, size in enumerate(sizes) for n in range(size)]
+    train, val = held_out("\n".join(["language,name", *rows]), "{language}: {name}", "x.csv")
+    held = Counter(val.prompt_and_answer(i)[0][0] - 65 for i in range(len(val)))
+    assert len(val) == len(rows) // 10 == len(rows) - len(train)
+    for i, size in enumerate(sizes):
+        assert abs(held[i] - size / 10) < size**0.5  # over three standard deviations
+
+
+def test_a_copy_as_val_is_refused_and_prompts_that_it_shares_are_no_leak(capsys):
+    rows = [f"Okay {i % 30}.,reply {i}\n" for i in range(90)]
+    write("a.csv", "q,a\n" + "".join(rows[:80]))
+    write("copy.csv", "q,a\n" + "".join(rows[79::-1]))
+    write("b.csv", "q,a\n" + "".join(rows[80:]))
+    command = f"a.csv --template {{q}}{{a}} {FLAGS} --n-ctx 20 --steps 1"
+    assert "is a copy" in refusal(f"{command} --val copy.csv")
+    assert "too good" not in run(f"{command} --val b.csv")
+    (note,) = capsys.readouterr().err.splitlines()
+    assert note == "note: 100% of the validation prompts are trained on too, with other answers"
+
+
+def test_a_table_is_not_held_in_memory():
+    write("x.csv", "q,a\n" + f"{'word ' * 200},yes\n" * 10_000)  # 10 MB
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(Path("x.csv"), "", ["q", "a"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 10_000 and peak < 8 * 10**6
 
 
 def peak_of_reading(name, template):

@@ -187,11 +187,31 @@ def test_a_line_of_a_text_is_the_one_field_of_a_prompt():
         ("Hello, how are you\nWin now", "0", "1", [["Hello, how are you"], ["Win now"]]),
         ("Hello, how are you\nWin now", "1", "0", [["Hello, how are you"], ["Win now"]]),
         ("0,1,1\n1,1,2", "0 1", "2", [["0", "1"], ["1", "1"]]),
+        ("w0,m0\nw1,m1\nw2,m2\n", "0", "1", [["w0"], ["w1"], ["w2"]]),
+        ("w0\nw1\nw2\n", "0", "1", [["w0"], ["w1"], ["w2"]]),
+        ('"1,000 men"\nWin\n', "0", "1", [["1,000 men"], ["Win"]]),
     ],
 )
 def test_each_prompt_is_read_whole(content, names, spare, expected):
     write("x.csv", content)
     assert records("x.csv", names, spare) == expected
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["w0,m0\nw1\nw2,m2", "w0,m0\nw1,m1,x\nw2,m2", "w0,m0\nw1", "w0, m0\nw1\nw2, m2"],
+)
+def test_a_ragged_row_does_not_put_the_answers_into_the_prompts(content):
+    write("x.csv", content)
+    with pytest.raises(ValueError, match="x.csv line 2 has"):
+        records("x.csv", "0", spare="1")
+
+
+@pytest.mark.parametrize("name", ["x.json", "x.jsonl"])
+@pytest.mark.parametrize("field, spare", [("0", "1"), ("question", "answer")])
+def test_a_list_of_texts_is_a_list_of_prompts(name, field, spare):
+    write(name, '["w1", "w2", "w3"]')
+    assert records(name, field, spare) == [["w1"], ["w2"], ["w3"]]
 
 
 def test_any_table_that_csv_writes_is_read_back_or_refused():

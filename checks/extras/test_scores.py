@@ -20,9 +20,7 @@ def test_each_target_is_scored_once_in_the_first_window_that_has_it(model, strid
     ids, expected = list(text.encode()), {}
     for start in range(0, length - 1, stride or TINY.n_ctx):
         window = (ids[start:] + [0] * TINY.n_ctx)[: TINY.n_ctx]
-        log_p_tv = np.array(
-            jax.nn.log_softmax(jt.activations(TINY, model, [window])["logits"][0])
-        )
+        log_p_tv = np.array(jax.nn.log_softmax(jt.activations(TINY, model, [window])["logits"][0]))
         for t, target in enumerate(ids[start + 1 : start + 1 + TINY.n_ctx]):
             expected.setdefault(start + 1 + t, -log_p_tv[t, target])
     table = run(f"eval m short.txt --stride {stride} --per-token")

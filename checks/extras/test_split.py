@@ -2,15 +2,17 @@
 
 import gzip
 import os
+import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FLAGS, PLAYS, SHAPE, link, log_of, refusal, run, write
+from support import FLAGS, PLAYS, SHAPE, gutenberg, link, log_of, refusal, run, write
 
 import jax_transformer as jt
-from gpt2_extras.text import overlap, split
+from gpt2_extras.text import overlap, sets
 from test_transformer import close, numpy_surprises
 
 pytestmark = pytest.mark.usefixtures("model")  # "m" lends token files its vocabulary
@@ -97,14 +99,24 @@ def test_the_fineweb_preset_uses_llm_cs_shards_likewise(monkeypatch):
         ("train.jsonl valid.jsonl test.jsonl README.md", [0], [1], [2, 3]),
         ("wiki.train.raw wiki.dev.raw wiki.test.raw", [0], [1], [2]),
         ("train/a.txt train/b.txt validation/a.txt test/a.txt", [0, 1], [2], [3]),
-        ("Train-00.csv TEST.csv all.csv", [0], [], [1, 2]),
+        ("Train-00.csv TEST.csv LICENSE", [0], [], [1, 2]),
+        ("train_data.txt val.txt test.txt", [0], [1], [2]),
+        ("train.tsv dev_matched.tsv test_matched.tsv", [0], [1], [2]),
+        ("train.jsonl validation.json", [0], [1], []),
+        ("web_train_001.bin val.bin", [0], [1], []),
+        ("train_a train_b val", [0, 1], [2], []),
+        ("trainset.csv devset.csv testset.csv", [0], [1], [2]),
+        ("TinyStoriesTrain.txt TinyStoriesValid.txt prepare.py", [0], [1], [2]),
+        ("train.bin val.bin train.txt val.txt", [0], [1], [2, 3]),
+        ("train/acid_test.txt test/night_train.txt", [0], [], [1]),
+        ("a.py b.py c.py d.py e.py f.py train.sh test.sh", list(range(8)), [], []),
         ("night_train.txt b.txt", [0, 1], [], []),
-        ("night_train.txt acid_test.txt c.txt d.txt e.txt", [0, 1, 2, 3, 4], [], []),
+        ("The_Train.txt The_Test.txt c.txt d.txt", [0, 1, 2, 3], [], []),
         ("The_Great_Train_Robbery.txt The_Acid_Test.txt c.txt d.txt", [0, 1, 2, 3], [], []),
         ("train-00000-of-00001-a09b74b3ef9c3b56.jsonl validation.jsonl.gz", [0], [1], []),
         ("train.py test.py", [0, 1], [], []),
         ("valid.txt test.txt", [0, 1], [], []),
-        ("model.py train.py test_model.py", [0, 1, 2], [], []),
+        ("model.py train.py test_model.py test/a.py training/b.py", [0, 1, 2, 3, 4], [], []),
         ("train/a.py val/b.py", [0], [1], []),
     ],
 )
@@ -112,10 +124,11 @@ def test_one_rule_sorts_files_of_every_kind(given, train, val, left_out):
     paths = [Path("test", name) for name in given.split()]  # that folder's own name says nothing
     for path in paths:
         write(path, str(path))
-    sources = split.choose_sources(["test"], [], [], "")
+    sources = sets.choose_sources(["test"], [], [], "")
     found = sources.train, sources.val, sources.left_out
     assert [sorted(paths.index(s.path) for s in part) for part in found] == [train, val, left_out]
-    scored = sorted(paths.index(source.path) for source in split.to_score(["test"], [], "").val)
+    assert not sources.doubtful
+    scored = sorted(paths.index(source.path) for source in sets.to_score(["test"], [], "").val)
     assert scored == (val or left_out[:1] or train)
 
 
@@ -129,10 +142,48 @@ def test_a_folder_gives_the_files_that_suit_the_job(fields, taken):
     write("f/c.pyc", b"\xcb\r\r\n\0\0\0\0")
     write("f/d.jpg", b"\xff\xd8\xff\xe0")
     write("f/readme.txt", "about")
-    sources = split.choose_sources(["f"], [], fields, "")
+    sources = sets.choose_sources(["f"], [], fields, "")
     assert [source.path.name for source in sources.train] == taken.split()
     assert len(sources.train + sources.left_out) == 5
-    assert split.to_score(["f"], fields, "").val == sources.train
+    assert sets.to_score(["f"], fields, "").val == sources.train
+
+
+@pytest.mark.parametrize(
+    "names, as_a_set, otherwise",
+    [
+        ("all.txt train.txt val.txt", "train.txt", "train.txt all.txt"),
+        (
+            "acid_test.txt c.txt night_train.txt",
+            "night_train.txt",
+            "acid_test.txt c.txt night_train.txt",
+        ),
+    ],
+)
+def test_where_names_leave_doubt_each_command_that_is_offered_runs(names, as_a_set, otherwise):
+    for i, name in enumerate(names.split()):
+        write(f"my data/{name}", PLAYS[1000 * i :][:1000])
+    message = refusal(["my data", *FLAGS.split(), "--steps", "1"])
+    assert not Path("run").exists()
+    for command, trained in zip(message.split("`")[1::2], [as_a_set, otherwise], strict=True):
+        output = run(shlex.split(command)[2:]).replace(f"my data{os.sep}", "")
+        assert re.search(f"training on {trained.replace(' ', ', ')}(\n|, and)", output)
+        shutil.rmtree("run")
+
+
+def test_files_that_are_named_are_trained_on_unless_they_are_named_for_holding_out():
+    names = "train.txt train_extra.txt more.txt val.txt d/train/a.txt d/test/a.txt".split()
+    for name in names:
+        write(name, name)
+    sources = sets.choose_sources(names, [], [], "")
+    found = [[names.index(s.path.as_posix()) for s in part] for part in sources[:4]]
+    assert found == [[0, 1, 2, 4], [3], [5], []]
+
+
+def test_a_run_and_eval_say_that_they_leave_a_licence_out(capsys):
+    write("book.txt", gutenberg(PLAYS[:2000]))
+    for command in f"book.txt {FLAGS}", "eval run book.txt":
+        assert re.search("1,800 tokens to train on|2,000 tokens", run(command))
+        assert "Project Gutenberg's header and licence in book.txt" in capsys.readouterr().err
 
 
 def test_a_readme_does_not_stand_in_for_the_parquet_beside_it():
@@ -145,7 +196,7 @@ def test_a_readme_does_not_stand_in_for_the_parquet_beside_it():
 def test_folders_that_are_named_one_by_one_form_a_set():
     for name in "train", "val", "test":
         write(f"data/{name}/a.txt", name)
-    sources = split.choose_sources(["data/train", "data/val/", "data/test"], [], [], "")
+    sources = sets.choose_sources(["data/train", "data/val/", "data/test"], [], [], "")
     found = sources.train, sources.val, sources.left_out
     assert [[s.path.read_text() for s in part] for part in found] == [["train"], ["val"], ["test"]]
 
@@ -217,7 +268,7 @@ def test_novels_that_are_named_one_by_one_are_no_set():
     names = ["The Great Train Robbery.txt", "The Acid Test.txt"]
     for name in names:
         write(name, name)
-    assert [str(s.path) for s in split.choose_sources(names, [], [], "").train] == names
+    assert [str(s.path) for s in sets.choose_sources(names, [], [], "").train] == names
 
 
 def test_zlib_is_a_baseline_only_if_it_beats_guessing():

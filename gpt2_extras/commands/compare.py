@@ -55,6 +55,7 @@ class _Run:
         self.weights = sum(map(math.prod, read_shapes(weights)))
         self.speed = median([e["tokens_per_second"] for e in self.log[1:] or self.log] or [0])
         leak = "may have trained on its validation text" if note.leaks else ""
+        leak = "has a model that can see its targets" if note.peeks else leak
         self.flaw = leak if is_whole else "is unfinished"  # why its loss says nothing
         tokenizer = checksum(read_tokenizer(folder, folder))
         self.scored_on = tokenizer, val_text, self.last.get("val_tokens")

@@ -12,14 +12,14 @@ import tpu_utils
 from tpu_utils import require
 
 from .. import Lesson
-from ..model.answers_only import can_skip_logits
+from ..model.answers_only import answer_room
 from ..run import report, start
 from ..run.scores import Scored, Scorer, score_of, totals
 from ..run.settings import Flags, TemplateFlag, fill
 from ..system import hosts
 from ..system.console import alert, say, say_raw, warn
-from ..text import split
-from ..text.corpus import Corpus, Source, find_sources
+from ..text import sets
+from ..text.corpus import Corpus, Source, find_sources, listed, read_corpus, require_tokens
 from ..text.examples import Examples, Template, fields_of, read_examples
 from ..text.records import TABLES
 from ..text.tables import is_numbered
@@ -108,9 +108,9 @@ def _read(
                 "and if the file is sorted, those do not stand for the rest"
             )
         return first
-    split.note_tables(sources)
-    corpus = Corpus(sources, tokenizer, encoding).section(0, how.eval_tokens or None)
-    split.require_tokens(corpus, 2)
+    sets.note_tables(sources)
+    corpus = read_corpus(sources, tokenizer, encoding).section(0, how.eval_tokens or None)
+    require_tokens(corpus, 2)
     return corpus
 
 
@@ -131,9 +131,9 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
     with hosts.together():
         if "template" not in flags and not how.stride:
             how = replace(how, template=_own_template(words[0], words[1:]))
-        _, sources, left_out = split.to_score(words[1:], fields_of(how.template), using.encoding)
+        _, sources, left_out, *_ = sets.to_score(words[1:], fields_of(how.template), using.encoding)
         if left_out:
-            warn(f"scoring {split.listed(sources)}, and leaving out {split.listed(left_out)}")
+            warn(f"scoring {listed(sources)}, and leaving out {listed(left_out)}")
         config, variables, tokenizer = using.load(lesson, words[0])
         data = _read(sources, tokenizer, using.encoding, config.n_ctx, how)
         fingerprint = data.fingerprint()
@@ -145,7 +145,7 @@ def main(lesson: Lesson, words: list[str], flags: Flags) -> None:
         with using.watching(lesson):
             summary = _score_text(scorer, data, how)
     else:
-        room = data.usual_room() if not using.debug and can_skip_logits(lesson, config) else 0
+        room = 0 if using.debug else answer_room(lesson, config, scorer.variables, data)
         with using.watching(lesson):
             summary = _score_examples(scorer, data, tokenizer, how, room)
     (warn if how.per_token else say)(summary)  # a table on stdout holds nothing else

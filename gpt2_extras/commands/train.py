@@ -31,7 +31,7 @@ def _bundled_text(lesson: Lesson) -> str:
 def _conclude(lesson: Lesson, began: start.Start, monitor: loop.Monitor, state: TrainState) -> None:
     plan = began.plan
     if began.material.leak:
-        say(began.material.leak)
+        say(f"warning: {began.material.leak}")
     if len(monitor.history) > 1:
         report.say_curves({"*": {entry["step"]: entry["loss"] for entry in monitor.history}})
     say(f"step {state.step} is saved in {plan.out}; here is a sample")

@@ -1,19 +1,21 @@
 """Most positions of an example have no target, so their logits need not be computed."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import Batch, Config, Lesson
-from ..system import chips, hosts
+import tpu_utils
+from tpu_utils import UserError
+
+from .. import Batch, Config, Lesson, Variables
 from ..system.console import warn
 from ..system.debugger import unwatched
-from .likeness import MISFITS, made_up
+from ..text.examples import Examples
 
 
 def with_positions(batch: Batch, room: int) -> Batch:
@@ -43,34 +45,32 @@ def at_answers(loss: Callable[..., Any]) -> Callable[..., Any]:
     return narrow_loss
 
 
-def _narrowing_agrees(lesson: Lesson, config: Config) -> bool:
-    """On the losses and surprises of short answers. Other positions are dropped, or made huge."""
-    config = replace(config, n_layer=min(config.n_layer, 4), n_ctx=max(config.n_ctx, 32))
-    config, variables, ids = made_up(lesson, config)
-    X_bt = np.stack([ids[:32], ids[:32] // 8])
-    Y_bt = np.where([np.arange(32) >= 30, np.arange(32) == 29], X_bt[::-1], -1)
+def answer_room(lesson: Lesson, config: Config, variables: Variables, examples: Examples) -> int:
+    """How many positions of a row need logits, or 0 for all. An edit may need those that have no
+    target, so the lesson's own test is run on the first examples."""
+    room = examples.usual_room()
+    usual = examples[examples.targets <= room]
+    if not usual.gains_by(room, examples.width):
+        return 0
+    width = min(examples.width, max(usual[:2].width, 2 * room))  # with some that have no target
+    batch = with_positions(usual.rows(np.arange(min(2, len(usual))), width), room)
+    config = replace(config, dtype="float32", remat=False)
 
-    def magnify(path: str, X: Any) -> Any:
-        return X * np.where(Y_bt < 0, 1000, 1)[..., None] if path == "final" else X
+    def measure(is_narrowed: bool, variables: Variables, X_bt: Any, Y_bt: Any, at_ba: Any) -> Any:
+        scale_bt1 = jnp.where(Y_bt < 0, 1000, 1)[..., None]  # so that a small use of them shows
+        cx = lesson.VariableContext(
+            config, variables, watch=lambda path, X: X * scale_bt1 if path == "final" else X
+        )
+        cx, Y_ba = narrowed(cx, Y_bt, at_ba) if is_narrowed else (cx, Y_bt)
+        return lesson.loss(cx, X_bt, Y_ba), lesson.surprises(cx, X_bt, Y_ba).sum(1)
 
-    def measure(cx: Any, Y_ba: Any) -> jax.Array:
-        losses = jax.tree.leaves(lesson.loss(cx, X_bt, Y_ba))
-        return jnp.hstack([*losses, lesson.surprises(cx, X_bt, Y_ba).sum(1)])
-
-    def both_ways(variables: Any) -> tuple:
-        cx = lesson.VariableContext(config, variables, watch=magnify)
-        position_ba = with_positions((X_bt, Y_bt), 2)[2]
-        return measure(*narrowed(cx, Y_bt, position_ba)), measure(cx, jnp.asarray(Y_bt))
-
-    fast, plain = jax.jit(both_ways)(variables)
-    return np.allclose(fast, plain, rtol=0, atol=1e-3)
-
-
-def can_skip_logits(lesson: Lesson, config: Config) -> bool:
-    """An edit may need those of positions with no target. So we try, as the lesson does."""
-    is_safe = False
-    with unwatched(), chips.hasty_compiler(), suppress(*MISFITS):
-        is_safe = _narrowing_agrees(lesson, config)
-    if not is_safe:
-        warn(f"{lesson.file.name} may need logits where there is no target, so it gets them all")
-    return all(hosts.from_all_hosts(is_safe))
+    ways = True, False
+    fast, plain = (partial(jax.jit(partial(measure, way)), variables, *batch) for way in ways)
+    try:
+        with unwatched():
+            why = lesson.disagreement(fast, plain)
+    except UserError as lack:
+        why = f"cannot be made ({lack})"
+    if why := tpu_utils.on_any_host(why):
+        warn(f"logits are computed where there is no target too, since a trial without them {why}")
+    return 0 if why else room

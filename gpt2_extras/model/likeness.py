@@ -15,11 +15,11 @@ import jax
 import numpy as np
 from numpy.random import RandomState
 
-from .. import Config, Lesson
+from .. import Config, Lesson, Variables
 from ..system.files import reading
 from .safetensors import read_notes
 
-_ROUNDING = 1e-3  # nats: far more than float32 differs by between machines
+ROUNDING = 1e-3  # nats: far more than float32 differs by between machines
 MISFITS = ValueError, TypeError, LookupError, AssertionError  # if an edit needs its own sizes
 
 
@@ -36,20 +36,22 @@ def copy_name(lesson: Lesson) -> str:
     return f"lesson-{zlib.crc32(lesson.source):08x}.py.txt"  # so named that nothing runs it
 
 
-def made_up(lesson: Lesson, config: Config) -> tuple:
-    """A narrow model of this kind, its variables, and a row of tokens with one more."""
-    width = config.n_embd if config.n_embd <= 128 else 8 * config.n_head
-    config = replace(config, n_embd=width, n_vocab=257, dtype="float32", remat=False)
-    variables = {  # NumPy never changes what RandomState draws
+def narrow(config: Config) -> Config:
+    return replace(config, n_embd=config.n_embd if config.n_embd <= 128 else 8 * config.n_head)
+
+
+def made_up(lesson: Lesson, config: Config) -> tuple[Config, Variables]:
+    """Weights with no zeros, and large enough that whatever the model does shows."""
+    config = replace(config, dtype="float32", remat=False)
+    return config, {  # NumPy never changes what RandomState draws
         path: 0.3 * RandomState(zlib.crc32(path.encode())).standard_normal(shape).astype("f")
         for path, shape in lesson.variable_shapes(config).items()
     }
-    ids = RandomState(0).randint(257, size=min(config.n_ctx, 1024) + 1, dtype=np.int32)
-    return config, variables, ids
 
 
 def _probe(lesson: Lesson, config: Config) -> tuple:
-    config, variables, ids = made_up(lesson, config)
+    config, variables = made_up(lesson, replace(narrow(config), n_vocab=257))
+    ids = RandomState(0).randint(257, size=min(config.n_ctx, 1024) + 1, dtype=np.int32)
 
     def measure(variables: Any, X_bt: Any, Y_bt: Any) -> Any:
         cx = lesson.VariableContext(config, variables)
@@ -79,7 +81,7 @@ def read_likeness(weights: Path) -> Likeness | None:
 
 
 def _differ(ours: list[float], theirs: list[float]) -> bool:
-    return len(ours) != len(theirs) or not np.allclose(ours, theirs, 0, _ROUNDING, equal_nan=True)
+    return len(ours) != len(theirs) or not np.allclose(ours, theirs, 0, ROUNDING, equal_nan=True)
 
 
 def difference(lesson: Lesson, config: Config, weights: Path, training: bool = False) -> str:

@@ -51,6 +51,7 @@ def doubts(lesson: Lesson, config: Config, folder: Path, training: bool = False)
     weights = folder / WEIGHTS
     found = []
     if run := read_run_note(weights):
+        found += [f"{folder} can see its targets, so its scores mean nothing"] * run.peeks
         for name, value in config_file.model_fields(config).items():
             if name not in run.settings and name not in config_file.SHAPE:
                 found.append(f"{folder} was trained without {name}, whose default is {value!r}")
@@ -76,7 +77,9 @@ def _read_weights(folder: Path, model: str | Path) -> Variables:
 
 
 def load_weights(model: str | Path) -> dict[str, np.ndarray]:
-    """The arrays of any safetensors model, under their own names and with their own dtypes."""
+    """The arrays of any safetensors model or file, with their own names and dtypes."""
+    if Path(model).is_file():
+        return read_tensors(Path(model))
     with hub.opened(model, any_kind=True) as folder:
         return _read_weights(folder, model)
 

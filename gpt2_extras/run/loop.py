@@ -11,7 +11,6 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
-from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -24,6 +23,7 @@ from ..model.answers_only import at_answers
 from ..system import debugger, hosts, stopping
 from ..system.console import say
 from . import report
+from .material import first_rows
 from .scores import Scorer
 from .start import Start
 from .writer import Entry
@@ -141,13 +141,15 @@ def _profiled(updates: Iterator, folder: str, steps: int) -> Iterator:
 def _begun(lesson: Lesson, start: Start, recipe: Recipe) -> Iterator:
     """The lesson's loop, once it has made its first update."""
     plan, state = start.plan, start.state
-    source = start.material.to_train_on(lesson, plan)
+    material, narrowing = start.material, {}
+    if material.answer_room:
+        narrowing = {"loss": at_answers(lesson.loss), "may_cut": True}
     with nullcontext() if plan.is_debugged else debugger.announced_tracers(lesson):
         if state:  # the loop makes the plain call only for a new model
-            row_b = np.arange(min(recipe.batch_size, debugger.few_rows(plan.config)))
-            rows = source(row_b) if callable(source) else lesson.windows(plan.config, source, row_b)
-            lesson.plain_call(plan.config, state.variables, rows)
-        updates = lesson.train(plan.config, recipe, source, start.mesh, state)
+            rows = first_rows(lesson, plan, material, debugger.few_rows(plan.config))
+            lesson.plain_call(plan.config, state.variables, rows[:2])
+        source = material.to_train_on(lesson, plan)
+        updates = lesson.train(plan.config, recipe, source, start.mesh, state, **narrowing)
         return chain([next(updates)], updates)
 
 
@@ -207,8 +209,6 @@ def run(lesson: Lesson, start: Start, monitor: Monitor) -> TrainState:
     with ExitStack() as stack:
         if start.writer:
             stack.enter_context(closing(start.writer))
-        if start.material.answer_room:
-            stack.enter_context(patch.multiple(lesson, loss=at_answers(lesson.loss)))
         if start.plan.is_debugged:
             stack.enter_context(debugger.plain_training(lesson))
         if start.step == start.plan.recipe.steps:

@@ -14,12 +14,12 @@ from tpu_utils import require
 
 from .. import Batch, Config, Lesson
 from ..model.answers_only import with_positions
-from ..system.console import say
+from ..system.console import say, warn
 from ..system.debugger import unwatched
-from ..text.corpus import Corpus
+from ..text.corpus import Corpus, listed, read_corpus, require_tokens
 from ..text.examples import Examples, Template, read_examples
-from ..text.overlap import leak_warning, shared_part
-from ..text.split import listed, note_tables, require_tokens
+from ..text.overlap import CLEAR_SHARE, leak_warning, shared_part
+from ..text.sets import note_tables
 from ..text.text_files import CHUNK
 from .scores import Rows, Scorer, score_of
 from .settings import Plan
@@ -73,6 +73,11 @@ def _say_sizes(plan: Plan, unit: str, train: int, val: int, whole: int) -> None:
     say(unit.format(f"{train:,}") + f" to train on, {val:,} to validate on{capped}")
 
 
+def _require_no_copy(plan: Plan, train: str, val: str) -> None:
+    problem = f"{listed(plan.sources.val)} is a copy of the training text, so val_loss is too good"
+    require(train != val, f"{problem}: validate on another")
+
+
 class Text:
     """Rows are windows of one long row of tokens."""
 
@@ -82,14 +87,13 @@ class Text:
     def __init__(self, plan: Plan) -> None:
         self._plan, files, n_ctx = plan, plan.sources, plan.config.n_ctx
         note_tables(files.train + files.val)
-        text, val = (Corpus(part, plan.tokenizer, plan.options.encoding) for part in files[:2])
+        text, val = (read_corpus(part, plan.tokenizer, plan.options.encoding) for part in files[:2])
         self.identity = {"the text": text.fingerprint()}  # for a resume to know it by
         if files.val:
             require_tokens(text, n_ctx + 1)
             require_tokens(val, 2, "the validation text")
             self.identity["the validation text"] = val.fingerprint()
-            problem = f"{listed(files.val)} is a copy of the training text, so val_loss is too good"
-            require(len(set(self.identity.values())) == 2, f"{problem}: validate on another")
+            _require_no_copy(plan, *self.identity.values())
         else:
             require_tokens(text, max(11, (n_ctx + 1) / 0.9))
             cut = len(text) * 9 // 10
@@ -121,6 +125,8 @@ class Text:
 class Task:
     """Rows are examples, of which only the answers are learnt."""
 
+    answer_room = 0  # positions of a row that get logits; 0 is all
+
     def __init__(self, plan: Plan) -> None:
         self._plan, options = plan, plan.options
         how = Template(options.template), plan.tokenizer, options.encoding, plan.room
@@ -128,18 +134,19 @@ class Task:
         if plan.sources.val:
             val = read_examples(plan.sources.val, *how)
             val = replace(val, left_out=val.left_out + train.left_out)
+            _require_no_copy(plan, *(part.sorted_by("hash").fingerprint() for part in (train, val)))
         else:
-            train, val = train.hold_out()
+            train, val = train.hold_out(train.units())
         val = val.sorted_by("hash")  # in no order of the file's
         self.identity = {"the text": train.fingerprint(), "the validation text": val.fingerprint()}
         self.train, self.val, self._whole = train, val.first(options.eval_tokens), len(val)
         self.width, self.val_tokens = max(train.width, val.width), self.val.n_tokens
         self.tokens_a_row = train.n_tokens / len(train) - 1  # without padding
         self.tokens_a_pass = self.width * len(train)
-        room = train.usual_room()
-        gains = train[train.targets <= room].gains_by(room, train.width)
-        self.answer_room = room if gains else 0  # positions of a row that get logits; 0 is all
-        self.leak = leak_warning(self.val.share_in(train), "prompts were")
+        self.leak = leak_warning(self.val.share_in("hash", train.entries["hash"]), "examples were")
+        shared = self.val.share_in("prompt_hash", train.units())
+        if shared >= CLEAR_SHARE and not self.leak:  # as in dialogues, where that is no fault
+            warn(f"{shared:.0%} of the validation prompts are trained on too, with other answers")
         self.prompts, decode = [], plan.tokenizer.decode
         for prompt, answer in map(self.val.prompt_and_answer, range(min(3, len(self.val)))):
             is_empty = list(prompt) == [plan.tokenizer.start]  # then no answer is the right one
@@ -163,3 +170,8 @@ class Task:
 
 
 Material = Text | Task
+
+
+def first_rows(lesson: Lesson, plan: Plan, material: Material, n: int) -> Batch:
+    source, row_b = material.to_train_on(lesson, plan), np.arange(min(n, plan.recipe.batch_size))
+    return source(row_b) if callable(source) else lesson.windows(plan.config, source, row_b)

@@ -43,6 +43,8 @@ def say_schedule(wish: Plan, plan: Plan, step: int) -> None:
     size += " tokens at most" if plan.options.template else ""
     cut = f" (not {wish.recipe.steps}: the text is short)"
     say(f"{verb} {size}{cut if plan.recipe.steps < wish.recipe.steps else ''}")
+    counted = "an example's tokens, but no padding" if plan.options.template else "every token"
+    say(f"speeds count {counted}, with a target or without")
     if plan.config.n_ctx > wish.config.n_ctx:
         say(f"the context is {plan.config.n_ctx} tokens, to fit the examples")
     if plan.fitting.each_once and not plan.options.template:

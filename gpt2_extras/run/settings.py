@@ -15,10 +15,11 @@ from ..model.vocabulary import load_tokenizer
 from ..system.chips import count_weights
 from ..system.debugger import wants_nans
 from ..system.files import require_same
+from ..text.corpus import listed
 from ..text.examples import Template, fields_of
-from ..text.split import Sources, choose_sources, listed, require_outside
+from ..text.sets import Sources, choose_sources, having, require_outside
 from ..text.tokenizer import Tokenizer
-from .first_command import FirstCommand, spelling, this_command
+from .first_command import FirstCommand, command_line, spelling, this_command
 from .presets import FITTINGS, FOR_EXAMPLES, PRESETS, edited_defaults
 from .saved import Saved
 
@@ -193,6 +194,18 @@ def _require_within_limits(config: Config, recipe: Recipe) -> None:
     require(tokens <= 2**26, f"the limit is {2**26:,} tokens a step, and {batch}: {remedy}")
 
 
+def _require_no_doubt(lesson: Lesson, texts: Sequence[str], flags: Flags, files: Sources) -> None:
+    if not files.doubtful:
+        return
+    train, val = ([str(s.path) for s in having(files.by_name, role)] for role in ("train", "val"))
+    alone = command_line(lesson, train, {"val": val} | flags)
+    too = command_line(lesson, [*texts, *(str(source.path) for source in files.doubtful)], flags)
+    raise UserError(
+        f"some files are named as a set, and {listed(files.doubtful)} may or may not be meant for "
+        f"training. If not, run `{alone}`. If so, run `{too}`"
+    )
+
+
 def make_plan(
     lesson: Lesson, flags: Flags, texts: Sequence[str] = (), saved: Saved | None = None
 ) -> Plan:
@@ -206,6 +219,8 @@ def make_plan(
     out, shape = Path(options.out), {}
     require_outside(out, [*texts, *options.val])
     files = choose_sources(texts, options.val, fields_of(options.template), options.encoding)
+    if not saved:  # a saved run's fingerprints settle it
+        _require_no_doubt(lesson, texts, flags, files)
     if saved:
         _require_same_start(flags, saved)
         names = config_file.SHAPE if options.init else ["n_vocab"]  # no preset changes these

@@ -16,20 +16,22 @@ from jax.sharding import Mesh
 import tpu_utils
 from tpu_utils import require
 
-from .. import Lesson, TrainState
+from .. import Lesson, TrainState, Variables
 from ..model import config_file, model_folder
-from ..model.answers_only import can_skip_logits
-from ..model.run_note import RunNote
+from ..model.answers_only import answer_room
+from ..model.peeking import sees_its_targets
+from ..model.run_note import VERSION, RunNote
 from ..model.vocabulary import read_tokenizer
 from ..system import chips, hosts
 from ..system.console import alert, say
 from ..system.debugger import unwatched
 from ..system.files import require_same
+from ..text.corpus import raw_checksum
 from ..text.tokenizer import Tokenizer
 from . import report
 from .first_command import FirstCommand, read_first_command
 from .fitting import fit, require_host_memory
-from .material import Material, Task, Text
+from .material import Material, Task, Text, first_rows
 from .resuming import going_on
 from .saved import Saved, read_last_save, read_state
 from .settings import Options, Plan
@@ -70,6 +72,15 @@ def require_agreement(facts: dict[str, Any]) -> None:
         require_same(f"host {host} disagrees with host 0", all_facts[0], other)
 
 
+def _filled(lesson: Lesson, plan: Plan, variables: Variables) -> Variables:
+    """With those that it lacks, as the model's first call would make them."""
+    cx = lesson.VariableContext(plan.config, variables, plan.recipe.seed)
+    X_bt = np.zeros((1, plan.config.n_ctx), np.int32)
+    with unwatched():
+        jax.eval_shape(partial(lesson.loss, cx), X_bt, X_bt)
+    return variables
+
+
 def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
     """The model's variables, and new ones for any that an edited lesson has added."""
     config, init = plan.config, plan.options.init
@@ -79,12 +90,11 @@ def _state_of_init(lesson: Lesson, plan: Plan) -> TrainState:
     if "wpe.weight" in variables:  # a shorter context needs only the first positions
         variables["wpe.weight"] = variables["wpe.weight"][: config.n_ctx]
     if new := [path for path in shapes if path not in variables]:
-        cx = lesson.VariableContext(config, variables, plan.recipe.seed)
-        X_bt = np.zeros((1, 1), np.int32)
-        with unwatched():
-            jax.eval_shape(partial(lesson.loss, cx), X_bt, X_bt)
+        _filled(lesson, plan, variables)
         names = dict.fromkeys(re.sub(r"^h\.\d+", "h.N", path) for path in new)
         say(f"new variables, which {init} lacks: {', '.join(names)}")
+    problem = f"--init-std would change nothing, since {init} has every variable"
+    require(new or "init_std" not in plan.command.flags, f"{problem}: leave it out")
     found = {path: W.shape for path, W in variables.items()}
     require_same(f"flags cannot change the shape of {init}", shapes, found)
     return lesson.init_state(variables)
@@ -108,7 +118,9 @@ def _note_of(plan: Plan, material: Material) -> RunNote:
     rhythm = {k: v for k, v in asdict(plan.options).items() if isinstance(v, int)}
     require_agreement(identity | settings | rhythm)
     each_once, leaks = plan.fitting.each_once, bool(material.leak)
-    return RunNote(identity=identity, settings=settings, each_once=each_once, leaks=leaks)
+    options = plan.options
+    given = [*map(raw_checksum, (plan.texts, options.val)), options.template, options.encoding]
+    return RunNote(VERSION, 0, identity, settings, each_once, leaks=leaks, given=given)
 
 
 def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Start:
@@ -134,13 +146,21 @@ def prepare(lesson: Lesson, wish: Plan, saved: Saved | None, holder: int) -> Sta
 
     with hosts.together(), unwatched(), chips.hasty_compiler():
         shapes = lesson.variable_shapes(plan.config)
+        peeks = sees_its_targets(lesson, plan.config, *first_rows(lesson, plan, material, 1)[:2])
+        run = run._replace(peeks=run.peeks or peeks)
         writer = Writer(lesson, plan, run) if hosts.host_index() == holder else None
-    if material.answer_room and (plan.is_debugged or not can_skip_logits(lesson, plan.config)):
-        material.answer_room = 0
+    if isinstance(material, Task) and not plan.is_debugged:
+        variables = state.variables if state else _filled(lesson, plan, {})
+        material.answer_room = answer_room(lesson, plan.config, variables, material.train)
     report.say_model(plan, mesh, shapes, lesson.file.name)
     material.say()
     if material.leak:
-        say(material.leak)
+        say(f"warning: {material.leak}")
+    if peeks:
+        alert(
+            "the model can see its targets, so its losses will be too good, and mean nothing. Look "
+            "for a mask that looks ahead, a layer that mixes positions, or unshifted targets"
+        )
     names = hosts.from_all_hosts(platform.node())
     say(f"folder: {plan.out}" + (f" on {names[holder]}" if len(names) > 1 else ""))
     report.say_schedule(wish, plan, run.step)

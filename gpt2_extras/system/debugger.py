@@ -4,7 +4,6 @@ import bdb
 import io
 import pdb
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -19,17 +18,6 @@ import tpu_utils
 from .. import Batch, Config, Lesson, TrainState
 from .chips import hasty_compiler
 from .console import say
-
-
-def in_main_thread_only() -> AbstractContextManager:
-    """The lesson tries its shortcuts in another thread, on a made-up model. Never stop there."""
-    real = pdb.Pdb.set_trace
-
-    def set_trace(self: pdb.Pdb, frame: Any = None, **options: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            real(self, frame or sys._getframe(1), **options)
-
-    return patch.multiple(pdb.Pdb, set_trace=set_trace)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import errno
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,18 +27,18 @@ class DamagedFile(UserError):
         super().__init__(f"{self.problem}: {remedy}")
 
 
-def _is_lfs_pointer(path: Path) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(23) == b"version https://git-lfs"
-    return False
+def require_no_pointer(head: bytes, name: object) -> None:
+    """`head` is how the file begins."""
+    is_pointer = re.match(rb"version https://git-lfs\.github\.com/spec/v1\r?\noid ", head)
+    remedy = "install Git LFS, and run `git lfs pull` in its folder"
+    require(not is_pointer, f"{name} is only a Git LFS pointer to the real file: {remedy}")
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Whatever goes wrong in parsing a file is the file's fault: say so."""
-    if _is_lfs_pointer(path):
-        remedy = "install Git LFS, and run `git lfs pull` in its folder"
-        raise UserError(f"{path} is only a Git LFS pointer to the real file: {remedy}")
+    with suppress(OSError), open(path, "rb") as file:
+        require_no_pointer(file.read(64), path)
     try:
         yield
     except UserError:
@@ -107,6 +108,9 @@ def locked(folder: Path) -> Iterator[None]:
     path = folder / ".lock"
     made = [new for new in (path, *path.parents) if not os.path.lexists(new)]
     write_files(folder, {})
+    may_write = all(os.access(p, os.W_OK) for p in (folder, path) if p.exists())
+    remedy = "allow that, or copy it to a place of your own, and give that as --out"
+    require(may_write, f"you may not write to {folder}: {remedy}")
     with io.FileIO(str(path), "a") as file:
         require(_lock(file), f"another run is writing to {folder}: end it, or use another --out")
         before = set(folder.iterdir())

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -17,9 +18,23 @@ from . import chips
 _has_tpu = cache(lambda: chips.has_tpu())
 
 
+_is_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that needs no device and no other host, so that nothing starts JAX."""
+    before = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(before)
+
+
 def host_count() -> int:
     """Where there can be no pod, this does not start JAX, so its devices can still be chosen."""
-    return jax.process_count() if jax.distributed.is_initialized() or _has_tpu() else 1
+    may_be_pod = jax.distributed.is_initialized() or _has_tpu()
+    return jax.process_count() if may_be_pod and not _is_alone.get() else 1
 
 
 def is_pod() -> bool:

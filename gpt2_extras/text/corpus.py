@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import array
 import copy
+import math
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import groupby, pairwise
@@ -17,8 +18,8 @@ import numpy as np
 
 from tpu_utils import UserError, require
 
-from ..system.console import progress
-from .text_files import CHUNK, read_text, without_licence
+from ..system.console import progress, warn
+from .text_files import CHUNK, LICENCE, read_text, without
 from .token_files import TokenFile, is_token_file, open_tokens
 from .tokenizer import Tokenizer
 
@@ -35,6 +36,13 @@ class Source(NamedTuple):
     def name(self) -> str:
         """Its path from that folder on."""
         return self.path.relative_to(self.folder or self.path.parent).as_posix()
+
+
+def listed(sources: Sequence[Source]) -> str:
+    names = [str(source.path) for source in sources]
+    if len(names) > 4:
+        return f"{names[0]} to {names[-1]} ({len(names)} files)"
+    return ", ".join(names)
 
 
 def _below(path: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
@@ -86,8 +94,10 @@ class Corpus:
         paths: str | Path | Iterable[str | Path | Source],
         tokenizer: Tokenizer,
         encoding: str = "",
+        licence: str = LICENCE,  # a pattern for what to leave out of a text
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._licence = tokenizer, licence
+        self.licensed: dict[Source, int] = {}  # the files that had one
         self._parts: list[np.ndarray | TokenFile] = []
         self._map = lru_cache(_OPEN_FILES)(TokenFile.map)
         sources = find_sources([paths] if isinstance(paths, str | os.PathLike) else paths)
@@ -104,10 +114,16 @@ class Corpus:
         with blaming(source):
             return open_tokens(source.path)
 
+    def _text(self, source: Source, encoding: str) -> Iterator[str]:
+        for text, cuts in without(self._licence, read_text(source.path, encoding)):
+            if cuts:
+                self.licensed[source] = cuts
+            yield text
+
     def _encode(self, sources: Iterable[Source], encoding: str) -> np.ndarray:
         ids = array.array("H" if self.tokenizer.n_vocab <= 2**16 else "I")  # it grows in place
         for source in sources:
-            pieces = filter(None, without_licence(read_text(source.path, encoding)))
+            pieces = filter(None, self._text(source, encoding))
             count = source.path.stat().st_size / CHUNK
             with blaming(source):
                 for i, text in enumerate(progress(f"reading {source.path}", pieces, count)):
@@ -168,3 +184,35 @@ class Corpus:
         for start in range(0, len(self), max(CHUNK, len(self) // 256)):
             checksum = zlib.crc32(self.read(start, start + CHUNK).data, checksum)
         return f"{len(self):,} tokens with checksum {checksum:08x}"
+
+
+def read_corpus(sources: Sequence[Source], tokenizer: Tokenizer, encoding: str) -> Corpus:
+    """For a command, which says what it has left out."""
+    corpus = Corpus(sources, tokenizer, encoding)
+    if books := listed([*corpus.licensed]):
+        warn(f"leaving out Project Gutenberg's header and licence in {books}")
+    return corpus
+
+
+def require_tokens(corpus: Corpus, n: float, what: str = "the text") -> None:
+    require(len(corpus) >= n, f"{what} has {len(corpus)} tokens, and needs at least {math.ceil(n)}")
+
+
+def raw_checksum(texts: Iterable[str]) -> str:
+    """Of the bytes of all these files, whatever their names, their roles and their reading.
+
+    Past 67 MB in all, it takes 256 even samples, and each file's size and start. A pipe has none.
+    """
+    paths = [source.path for source in find_sources(texts)]
+    if not all(map(Path.is_file, paths)):
+        return ""
+    sizes = [path.stat().st_size for path in paths]
+    stride, checksums = max(CHUNK, sum(sizes) // 256), []
+    for path, size in zip(paths, sizes, strict=True):
+        checksum = size
+        with open(path, "rb") as file:
+            for start in range(0, size, stride):
+                file.seek(start)
+                checksum = zlib.crc32(file.read(CHUNK), checksum)
+        checksums.append(checksum)
+    return f"{sum(sizes):,} bytes with checksum {zlib.crc32(str(sorted(checksums)).encode()):08x}"

@@ -16,9 +16,8 @@ import numpy as np
 from tpu_utils import require
 
 from ..system.console import alert, progress
-from .corpus import Source, blaming
+from .corpus import Source, blaming, listed
 from .records import read_records
-from .split import listed
 from .text_files import CHUNK
 from .token_files import is_token_file
 from .tokenizer import Tokenizer
@@ -150,25 +149,30 @@ class Examples:
     def sorted_by(self, field: str) -> Examples:
         return self[np.argsort(self.entries[field], kind="stable")]
 
-    @property
-    def unit(self) -> str:
-        """What must stay on one side of a split: a prompt, if there are enough to spare a tenth."""
-        return "prompt_hash" if len(np.unique(self.entries["prompt_hash"])) >= 10 else "hash"
+    def units(self) -> np.ndarray:
+        """For each example, what must stay on one side of a split: mostly, all with its prompt.
 
-    def hold_out(self) -> tuple[Examples, Examples]:
+        A prompt with ten answers, or a tenth of them all, is a label. Its examples stand alone.
+        """
+        hashes, prompts = self.entries["hash"], self.entries["prompt_hash"]
+        firsts = np.unique(hashes, return_index=True)[1]
+        distinct, answers = np.unique(prompts[firsts], return_counts=True)
+        labels = distinct[answers > min(9, len(firsts) // 10)]
+        return np.where(np.isin(prompts, labels), hashes, prompts)
+
+    def hold_out(self, units: np.ndarray) -> tuple[Examples, Examples]:
         """Those to train on, and a tenth of the distinct ones to validate on, in whole units."""
-        distinct = self.entries[np.unique(self.entries["hash"], return_index=True)[1]]
+        distinct = units[np.unique(self.entries["hash"], return_index=True)[1]]
         require(len(distinct) > 1, "training needs 2 different examples: one is to validate on")
         # Units are taken as their last examples come by hash, and so large ones seldom.
-        unit, tenth = self.unit, max(1, len(distinct) // 10)
-        units, last, sizes = np.unique(distinct[unit][::-1], return_index=True, return_counts=True)
+        kinds, last, sizes = np.unique(distinct[::-1], return_index=True, return_counts=True)
         order = np.argsort(-last)
-        count = max(1, (sizes[order].cumsum() <= tenth).sum())
-        is_held = np.isin(self.entries[unit], units[order[:count]])
+        count = max(1, (sizes[order].cumsum() <= len(distinct) // 10).sum())
+        is_held = np.isin(units, kinds[order[:count]])
         return self[~is_held], self[is_held]
 
-    def share_in(self, others: Examples) -> float:
-        return np.isin(self.entries[others.unit], others.entries[others.unit]).mean()
+    def share_in(self, field: str, others: np.ndarray) -> float:
+        return float(np.isin(self.entries[field], others).mean())
 
     def commonest(self) -> int:
         """How many have the commonest answer."""

@@ -8,7 +8,6 @@ _OTHERS = (  # PDFs, archives, office files and pictures
     rb"%PDF-|PK\x03\x04|\x1f\x8b|BZh\d1AY|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|\(\xb5/\xfd|\xd0\xcf\x11\xe0"
     rb"|(?s:.{257})ustar *\x00|{\\rtf1|\x89PNG|\xff\xd8\xff"
 )
-_LFS = rb"version https://git-lfs\.github\.com/spec/v1\r?\noid "
 _TO_JSON = ".to_json('data.jsonl', orient='records', lines=True)"
 _TABLES = {  # how it begins -> its name, the packages that read it, and the Python that converts it
     rb"PAR1\x15": ("Parquet", "pandas pyarrow", "pandas.read_parquet(sys.argv[1])" + _TO_JSON),
@@ -28,9 +27,6 @@ _EXCEL = (
 
 def why_not_text(head: bytes, name: str) -> str:
     """Empty, unless the file's first bytes are those of a format that we know."""
-    if re.match(_LFS, head):
-        remedy = "install Git LFS, and run `git lfs pull` in its folder"
-        return f"{name} is only a Git LFS pointer to the real file: {remedy}"
     tables = _TABLES | ({rb"PK\x03\x04": _EXCEL} if Path(name).suffix.lower() == ".xlsx" else {})
     for start, (kind, packages, code) in tables.items():
         if re.match(start, head):

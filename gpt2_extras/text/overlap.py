@@ -7,7 +7,7 @@ from .text_files import CHUNK
 
 _PASSAGES = 1000  # sought from the validation text, evenly spread
 _PIECES = 512  # searched of the training text, at most: all of it up to 134M tokens
-_CLEAR_SHARE = 0.05
+CLEAR_SHARE = 0.05
 
 
 def _hashes(ids: np.ndarray, length: int) -> np.ndarray:
@@ -36,6 +36,5 @@ def shared_part(train: Corpus, val: Corpus) -> float:
 
 def leak_warning(share: float, what: str) -> str:
     """Empty unless `share` is more than texts of one kind have in common."""
-    problem = f"warning: {share:.0%} of the validation {what} found in training too"
-    remedy = "look for what is given twice"
-    return f"{problem}, so val_loss is too good: {remedy}" if share >= _CLEAR_SHARE else ""
+    problem = f"{share:.0%} of the validation {what} found in training too"
+    return f"{problem}, so val_loss is too good" if share >= CLEAR_SHARE else ""

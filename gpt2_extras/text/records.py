@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -21,10 +21,10 @@ _DECODER = json.JSONDecoder(  # 1.50 stays 1.50
 _ITEM = re.compile(r"[^\s,:]")  # in JSON, where the next key, value or closing bracket begins
 
 
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
+def _lines(path: Path, encoding: str) -> Iterator[str]:
     """Each with its newline."""
     begun: list[str] = []
-    for piece in pieces:
+    for piece in read_text(path, encoding):
         *ended, rest = piece.split("\n")
         for end in ended:
             yield "".join([*begun, end, "\n"])
@@ -78,6 +78,8 @@ def _json_document(text: str, path: Path, names: Sequence[str]) -> Numbered:
         problem = f"{path} has the template's fields in several places, {listed_names(best)}"
         require(len(best) < 2, f"{problem}: save the records that you mean in a file of their own")
     is_one_row = is_numbered(names) and isinstance(_as_dict(whole).get("0"), str)
+    if is_one_row and len(set(names)) == 1:  # or it may be a list of texts, each with the one field
+        is_one_row = suffix_of(path) != ".json" and len(whole) <= 2
     line, counted = 1, 0
     for start, record in _items(text, at) if text[at] == "[" and not is_one_row else [(at, whole)]:
         line += text.count("\n", counted, start)
@@ -143,12 +145,16 @@ def _field(record: Any, name: str, where: str) -> str:
 
 def read_records(path: Path, encoding: str, names: Sequence[str], spare: str = "") -> Numbered:
     """The fields `names` of each record, as text. Prompts may lack their answer, `spare`."""
-    lines = _lines(read_text(path, encoding))
+    lines = _lines(path, encoding)
     if suffix_of(path) in _JSON:
+        is_lone_prompt = spare and len(set(names)) == 1
         for line, record in _json_file(lines, path, names):
+            if is_lone_prompt and isinstance(record, str):
+                record = {names[0]: record}
             yield line, [_field(record, name, f"{path} line {line}") for name in names]
     elif suffix_of(path) in TABLES or is_numbered(names):
-        yield from table_records(list(lines), path, names, spare)
+        kept = [] if path.is_file() else list(lines)  # a pipe can be read only once
+        yield from table_records(lambda: kept or _lines(path, encoding), path, names, spare)
     else:
         problem = f"{path} has no field but {{line}}: for more, name it .jsonl or .csv"
         for line, text in enumerate(lines, 1):

@@ -7,18 +7,25 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tpu_utils import UserError, require
 
+from ..system.files import require_no_pointer
 from .formats import why_not_text
 
 CHUNK = 2**18  # text is handled in pieces of this size, so that memory holds little but tokens
-_START = r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG[^*]*\*\*\*\n*"
-_END = r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG"
-_NO_BOOK = r"(?s:.{0,32768}?)"  # anything longer is a text of its own, and is kept
-_LICENCE = re.compile(rf"{_END}{_NO_BOOK}({_START}|\Z)")
+START = r"\*\*\* ?START OF TH(?:E|IS) PROJECT GUTENBERG[^*]{0,999}\*\*\*\n*"
+END = r"\*\*\* ?END OF TH(?:E|IS) PROJECT GUTENBERG"
+_FIRST_WORDS = r"(?:The Project Gutenberg (?i:e-?book|e-?text)|Project Gutenberg's) "
+_LAST_WORDS = r"to\s+hear\s+about\s+new\s+eBooks\.\s*"
+# Only what is surely theirs: the header from its first words, and the licence up to its last.
+LICENCE = (
+    rf"(?s)(?:\ufeff?{_FIRST_WORDS}(?:(?!{_FIRST_WORDS}).){{0,4096}}?)?{START}"
+    rf"|{END}(?:(?:(?!{START}).){{0,32768}}?{_LAST_WORDS}|[^\n]*\n*)"
+)
 
 
 def _whole_words(reader: io.TextIOWrapper) -> Iterator[str]:
@@ -36,9 +43,11 @@ def _whole_words(reader: io.TextIOWrapper) -> Iterator[str]:
 def decode(raw: Any, name: str, encoding: str) -> Iterator[str]:
     """A binary file's text, with plain newlines. With no `encoding`, it is UTF-8 or has a mark."""
     file = io.BufferedReader(raw, CHUNK)
+    require_no_pointer(file.peek(), name)
     problem = why_not_text(file.peek(), name)
     require(not problem, problem)
-    encoding = encoding or json.detect_encoding(file.peek())
+    marked = json.detect_encoding(file.peek())  # a name with -le or -be is only a guess from NULs
+    encoding = encoding or (marked if marked in ("utf-16", "utf-32") else "utf-8")
     remedy = "give --encoding the encoding that it was saved in"
     wrong = f"{name} is not text in {encoding}"
     try:
@@ -79,17 +88,12 @@ def read_text(path: Path, encoding: str) -> Iterator[str]:
         yield from decode(file, str(path), encoding)
 
 
-def without_licence(pieces: Iterator[str]) -> Iterator[str]:
-    """Of a book from Project Gutenberg, only what lies between its two lines of stars."""
-    text = re.sub(rf"\A{_NO_BOOK}{_START}", "", next(pieces, ""))
-    for more in pieces:
-        if not re.search(_END, text[-(2**15) :]):  # or the licence may go on in the next piece
-            yield _LICENCE.sub("", text)
-            text = ""
-        text += more
-    yield _LICENCE.sub("", text)
-
-
-def has_licence(path: Path) -> bool:
-    with _unpacked(path) as file:
-        return path.suffix != ".bin" and b" PROJECT GUTENBERG" in file.read(2**26)
+def without(licence: str, pieces: Iterator[str]) -> Iterator[tuple[str, int]]:
+    """Each piece without the matches of this pattern, and how many it had."""
+    text = ""
+    for piece in chain(pieces, [""]):
+        text += piece
+        if piece and "gutenberg" in text[-(2**16) :].lower():  # it may go on in the next piece
+            continue
+        yield re.subn(licence, "", text) if "GUTENBERG" in text else (text, 0)
+        text = ""

@@ -1,15 +1,19 @@
 """What a run says when the lesson has been edited."""
 
+import io
 import re
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import FIXTURES, SHAPE, TRAIN, edited, log_of, refusal, run
 
 import jax_transformer as jt
 from gpt2_extras import Lesson
 from gpt2_extras.model import likeness
+from gpt2_extras.model.peeking import sees_its_targets
 from gpt2_extras.run import presets
 
 RELU = "    return 0.5 * X * (1 + jnp.tanh(", "    return jnp.maximum(X, 0) * (1 + 0 * jnp.tanh("
@@ -141,3 +145,49 @@ def test_the_two_files_alone_train_the_quick_preset(monkeypatch):
         with pytest.raises(ZeroDivisionError):
             job()
     assert given[0] == given[1]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (
+            "    D = X_btd.shape[-1]\n",
+            "    D = X_btd.shape[-1]\n    X_btd += jnp.roll(X_btd, -1, 1)\n",
+        ),
+        ("distance_ts >= 0  #", "distance_ts >= -1  #"),
+        ("return rows_bt[:, :-1], targets_bt[:, 1:]", "return rows_bt[:, :-1], targets_bt[:, :-1]"),
+    ],
+    ids=["roll", "mask", "unshifted"],
+)
+def test_a_model_that_sees_its_targets_is_told_first_and_gets_no_verdict(edit, trained):
+    mine = edited(edit)
+    with redirect_stderr(output := io.StringIO()), redirect_stdout(output):
+        mine.main(f"{TRAIN} --out peeks".split())
+    assert "can see its targets" in output.getvalue().split("step     1")[0]
+    assert "cannot be compared with A: peeks has a model that can see" in run("compare run peeks")
+    with pytest.warns(match="can see its targets"):
+        mine.load_model("peeks")
+
+
+def test_a_model_that_needs_its_width_or_has_its_own_task_is_judged_rightly():
+    rows = jt.windows(jt.Config(n_ctx=16), np.arange(99), np.zeros(1, int))
+    ahead = "distance_ts >= 0  #", "distance_ts >= -1  #"
+    wide = (
+        "        require(0 <= self.dropout",
+        "        require(self.n_embd > 99, '')\n        require(0 <= self.dropout",
+    )
+    own = (
+        "return cross_entropy(transformer(cx, X_bt), Y_bt)",
+        "return transformer(cx, X_bt).var(-1)",
+    )
+    for edits, peeks in ([wide], False), ([wide, ahead], True), ([own, ahead], False):
+        mine = edited(*edits)
+        config = mine.Config(n_ctx=16, n_embd=132, n_layer=1)
+        assert sees_its_targets(Lesson(vars(mine)), config, *rows) == peeks
+
+
+def test_init_std_is_refused_where_it_would_change_nothing(trained):
+    command = "text.txt --init run --init-std 0.5 --steps 1"
+    assert "--init-std would change nothing" in refusal(command)
+    line = 'return cx.mark("residual", X_btd)'
+    assert "new variables" in run(command, edited((line, f'{line} + cx.get_variable("new", ())')))

@@ -1,12 +1,13 @@
 """A folder of every released format opens whole, and goes on from where it was."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FIXTURES, PLAYS, log_of, refusal, run, write
+from support import FIXTURES, PLAYS, contents, gutenberg, log_of, refusal, run, write
 
 import jax_transformer as jt
 from test_transformer import close
@@ -30,6 +31,18 @@ FILES = {  # what each fixture was trained on, if not text.txt; all but the last
         for i, name in enumerate(["model", "train", "test_model"])
     },
     "4_spaces": table(" "),
+    "5_book": {"book.txt": gutenberg(TEXT)},
+    "5_copies": {f"set/{name}.csv": table()["x.csv"] for name in ("qa", "qa (1)")},
+    "6_book": {"book.txt": gutenberg(TEXT) + TEXT[::-1]},
+    "6_joined": {
+        f"set/{name}.txt": TEXT[1000 * i :][:1000]
+        for i, name in enumerate(["train_data", "val", "test"])
+    },
+    "6_set": {
+        f"set/{name}.txt": TEXT[1000 * i :][:1000]
+        for i, name in enumerate(["train", "val", "train_extra", "notes"])
+    },
+    "6_labels": {"x.csv": "q,a\n" + "".join(f"{i % 12},name {i}\n" for i in range(240))},
     "4_examples": table(),
 }
 NAMES = sorted(path.name.removeprefix("run_format_") for path in FIXTURES.glob("run_format_*"))
@@ -59,7 +72,9 @@ def test_it_goes_on_from_its_weights_adams_state_and_its_step(name, monkeypatch,
     text, given, real = set_up(name), [], jt.train
     weights, adam = stored("run/model.safetensors"), stored("run/optimizer-2.safetensors")
     assert run("sample run --prompt To --tokens 1").startswith("To")
-    monkeypatch.setattr(jt, "train", lambda *how: given.append(how[4]) or real(*how))
+    monkeypatch.setattr(
+        jt, "train", lambda *how, **more: given.append(how[4]) or real(*how, **more)
+    )
     for steps in 3, 4:
         run(f"{text} --steps {steps} --log-every 1 --out run")
     state = given[0]
@@ -76,13 +91,29 @@ def test_it_goes_on_from_its_weights_adams_state_and_its_step(name, monkeypatch,
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_another_text_is_refused(name):
+def test_another_text_of_the_same_name_and_size_is_refused_with_the_save_untouched(name):
     text = set_up(name)
-    path = max(Path(text).glob("*train*"), default=Path(text))
-    whole = path.read_bytes()
-    first_lines = b"".join(whole.splitlines(True)[:20])[:900]
-    path.write_bytes(whole[2:] if path.suffix == ".bin" else first_lines)
-    assert "this is not the run" in refusal(f"{text} --steps 3 --out run")
+    before = contents()
+    for path in [*Path(text).glob("*")] or [Path(text)]:
+        changed = path.read_bytes().replace(b"e", b"o").replace(b"it", b"at")
+        path.write_bytes(changed if name[-4:] != "book" else gutenberg(TEXT.lower()).encode())
+    for flags in "", "--encoding cp1252":
+        assert re.search("not the run.*--init run", refusal(f"{text} {flags} --steps 3 --out run"))
+    assert {name: data for name, data in contents().items() if name != ".lock"} == before
+
+
+def test_a_text_that_has_been_moved_is_known():
+    Path(set_up("5_book")).rename("moved.txt")
+    assert "resuming at step 2" in run("moved.txt --steps 3 --out run")
+
+
+def test_a_later_release_that_reads_otherwise_knows_the_files_by_their_bytes(monkeypatch):
+    Path(set_up("7")).rename("moved.txt")
+    monkeypatch.setattr("gpt2_extras.model.run_note.VERSION", 8)
+    monkeypatch.setattr("gpt2_extras.text.corpus.read_text", lambda *how: iter([TEXT.upper()]))
+    write("other.txt", TEXT.swapcase())
+    assert "not the run" in refusal("other.txt --steps 3 --out run")
+    assert "resuming at step 2" in run("moved.txt --steps 3 --out run")
 
 
 def test_another_template_or_validation_text_is_refused():

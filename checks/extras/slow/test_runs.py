@@ -395,3 +395,14 @@ def test_a_run_in_bfloat16_ends_near_the_same_run_in_float32():
 def test_the_share_of_the_peak_is_left_out_for_a_tiny_model(peak, is_shown, monkeypatch):
     monkeypatch.setitem(chips.PEAK_FLOPS, "cpu", peak)
     assert ("% of peak" in run(TRAIN)) == is_shown
+
+
+def test_a_folder_that_may_not_be_written_gets_a_remedy(trained, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: "run" not in str(path))  # root may do all
+    assert "may not write to run: allow that, or copy it" in refusal(f"{TRAIN} --steps 7")
+
+
+def test_a_run_says_what_its_speed_counts_and_its_optimisers_arrays_can_be_loaded():
+    assert "speeds count every token, with a target or without" in run(TRAIN)
+    arrays = jt.load_weights("run/optimizer-6.safetensors")
+    assert arrays["mean.wte.weight"].shape == (257, 16) and (arrays["square.ln_f.bias"] > 0).all()

@@ -29,7 +29,7 @@ def test_the_share_of_right_answers_is_that_of_greedy_samples(capsys):
     assert 0 < np.mean(right) < 1 and log_of()[-1]["val_right"] == np.mean(right)
     share = f"{np.mean(right):.2%} of answers wholly right"
     assert share in output and share in run("eval run some.csv --template {a}+{b}={sum}")
-    assert "steps of 8 x 6" in output and "100% of the validation prompts" in output
+    assert "steps of 8 x 6" in output and "100% of the validation examples" in output
     assert "plain text" not in capsys.readouterr().err
 
 
@@ -38,8 +38,8 @@ def test_a_resume_is_exact_and_keeps_the_template(monkeypatch):
     run(f"{ADD} --steps 30 --out whole")
     train = jt.train
 
-    def cut_short(*arguments):
-        for step, update in enumerate(train(*arguments), 1):
+    def cut_short(*arguments, **more):
+        for step, update in enumerate(train(*arguments, **more), 1):
             yield update
             if step == 15:  # in the second pass
                 raise KeyboardInterrupt
@@ -148,11 +148,25 @@ def test_logits_are_computed_only_for_answers_unless_an_edit_needs_more(
     command = f"x.csv --template {{q}}={{a}} {FLAGS} --n-ctx 20 --steps 15 --lr 0.1"
     output = run(command, mine)
     assert ("targets 4\n" in output) == ("only around the answers" in output) == is_narrowed
-    assert ("so it gets them all" in capsys.readouterr().err) != is_narrowed
-    monkeypatch.setattr("gpt2_extras.run.start.can_skip_logits", lambda *args: False)
+    assert ("no target too, since" in capsys.readouterr().err) != is_narrowed
+    monkeypatch.setattr("gpt2_extras.run.start.answer_room", lambda *args: 0)
     run(f"{command} --out whole", mine)
     for name in "loss", "val_loss", "val_right":
         close(*([entry.get(name, 0) for entry in log_of(folder)] for folder in ("run", "whole")))
+
+
+def test_the_narrowed_loss_is_an_argument_and_keeps_shard_map_and_accumulation(monkeypatch):
+    write("x.csv", "q,a\n" + "".join(f"question {i},{'y' * (i % 3)}es\n" for i in range(40)))
+    taken, own = [], jt.loss
+
+    def try_shortcuts(*how, real=jt.try_shortcuts):
+        taken.append((jt.loss is own, len(how[1]), real(*how).cut))
+        return real(*how)
+
+    monkeypatch.setattr(jt, "try_shortcuts", try_shortcuts)
+    for i, flags in enumerate(["", "--accumulate 2 --batch-size 16"]):
+        run(f"x.csv --template {{q}}={{a}} {FLAGS} --n-ctx 32 --steps 1 {flags} --out {i}")
+    assert taken == [(True, 3, True)] * 2
 
 
 def test_a_loss_that_a_script_puts_in_is_tried_too(monkeypatch):
