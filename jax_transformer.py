@@ -930,8 +930,8 @@ def decode_step(
 
     config = replace(config, remat=False)  # it is for gradients
     cx = VariableContext(config, variables, cache=cache, start=start, watch=keep_last)
-    logits_btv = transformer(cx, X_bt)  # of one position, unless an edit has brought others back
-    return jnp.take(logits_btv, length - 1, axis=1, mode="clip"), cache
+    logits_b1v = transformer(cx, X_bt)  # one position, unless an edit has brought the others back
+    return jnp.take(logits_b1v, length - 1, axis=1, mode="clip"), cache
 
 
 def padded_length(length: int, config: Config) -> int:
