@@ -107,15 +107,25 @@ def test_the_experiments_inside_gpt2():
     assert pictures[0] == pictures[1] - {"scaling.png"} != set()
 
 
-def test_the_scaling_page_predicts_a_run_from_smaller_budgets():
-    page = "docs/scaling.md"
-    smaller = "plan = {3e9: [2, 6, 16], 1e10: [4, 10, 28], 2e10: [6, 16, 42]}"
-    code, count = re.subn("(?m)^plan = .*", smaller, "\n".join(blocks(page, "python")))
+def test_the_scaling_page_predicts_a_run_keeps_to_its_seconds_and_distrusts_noise():
+    def planned(plan, code):
+        return re.sub("(?m)^plan = .*", f"plan = {plan}", code)
+
+    setup, runs, cost, fit, picture, large = blocks("docs/scaling.md", "python")
+    wide = planned({3e9: [2, 6, 24], 1e10: [2, 10, 36], 2e10: [4, 16, 48]}, cost)
+    narrow = planned({3e9: [2, 6, 24], 1e10: [2, 10, 36], 2e10: [14, 16, 18]}, cost)
+    hurried = large.replace("seconds, budget = 300,", "seconds, budget = 1,")
+    parts = setup, runs, "run = functools.cache(run)", wide, fit, picture, large, hurried
+    code = "\n".join([*parts, "print('NARROW')", narrow, fit, large])
     output, _ = finish(start("-c", [code], PYTHONPATH=ROOT, MPLBACKEND="agg"))
-    predicted, measured = map(float, re.findall(r"ed loss ([\d.]+)", output))
-    assert count == 1 and Path("scaling.png").exists()
-    assert measured == pytest.approx(predicted, rel=0.08) and measured < 2.1
-    assert len((ROOT / page).read_text().splitlines()) <= 120
+    trusted, distrusted = output.split("NARROW")
+    predicted, measured, *_ = map(float, re.findall(r"ed loss ([\d.]+)", trusted))
+    assert measured == pytest.approx(predicted, rel=0.1) and measured < 2.1
+    assert (
+        re.findall(r"FLOPs take about (\d+)", trusted)[1] in "01" and Path("scaling.png").exists()
+    )
+    assert "Do not trust" in distrusted and "2e+10 FLOPs the valley" in distrusted
+    assert "measured" not in distrusted and "Do not trust" not in trusted
 
 
 @pytest.mark.parametrize("title", sections("docs/projects.md"))

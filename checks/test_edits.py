@@ -49,6 +49,7 @@ TOGETHER = {  # each edit is in one of these copies, which take the flags beside
     "--dropout 0.1": ["Scanning the blocks", "Logging accuracy", "FSDP", "Another state"],
     "--remat": ["An auxiliary loss", "Optax"],
 }
+TESTED_ALONE = "LoRA", "A fused kernel"
 REFUSED_FOR = {  # what the original file says of the run
     "A sliding window": "window",
     "RMSNorm": "h.0.ln_1.bias",
@@ -78,7 +79,7 @@ def import_copy(edits, monkeypatch):
 
 @pytest.mark.parametrize("edit", DIFFS)
 def test_each_edit_applies_alone_and_the_original_says_why_it_refuses_the_model(edit, monkeypatch):
-    assert any(edit in edits for edits in TOGETHER.values()) or edit == "LoRA"  # see below
+    assert any(edit in edits for edits in TOGETHER.values()) or edit in TESTED_ALONE
     mine = import_copy(edit, monkeypatch)
     config = mine.Config(n_layer=1, n_embd=16, n_head=2, n_ctx=8)
     W = {path: np.ones(shape, "f") for path, shape in mine.variable_shapes(config).items()}
@@ -195,6 +196,45 @@ def test_optax_gives_the_same_losses(monkeypatch):
     ours = losses(jax_transformer)
     assert losses(import_copy("Optax", monkeypatch)) == pytest.approx(ours, 1e-4)
     assert ours[-1] < ours[0] - 1
+
+
+def test_the_fused_kernel_gives_the_same_losses_unless_it_does_not_fit(monkeypatch, capsys):
+    def losses(lesson, **more):
+        config = lesson.Config(**dict(n_layer=1, n_embd=128, n_head=2, n_ctx=256) | more)
+        recipe, mesh = lesson.Recipe(steps=3, batch_size=2, warmup=0), test_transformer.mesh_of(2)
+        updates = lesson.train(config, recipe, list(Path("text.txt").read_bytes()), mesh)
+        return [float(metrics["loss"]) for _, metrics in updates]
+
+    mine, calls = import_copy("A fused kernel", monkeypatch), []
+    mine.fused_attention = lambda *QKV, real=mine.fused_attention: calls.append(1) or real(*QKV)
+    assert losses(mine) == pytest.approx(losses(jax_transformer), 1e-5)
+    if jax.__version_info__ == (0, 6, 2):
+        assert "trial raises NotImplementedError" in capsys.readouterr().err
+        return
+    assert len(calls) == 3 and capsys.readouterr().err == ""  # two trials, and the step
+    cx = mine.VariableContext(mine.Config(), shortcuts=mine.Shortcuts(blocked=True))
+    for length, dropout in (200, 0.0), (256, 0.1):
+        QKV = np.ones((3, 1, 1, length, 64), "f")
+        replace(cx, config=mine.Config(dropout=dropout)).attend(mine.attention, *QKV)
+    assert len(calls) == 3
+    mine.attention = lambda cx, Q, K, V, real=mine.attention: real(cx, 2 * Q, K, V)
+    losses(mine)
+    assert len(calls) == 4 and "blocks is off" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_step_with_the_fused_kernel_lowers_for_eight_chips(dtype, monkeypatch):
+    mine = import_copy("A fused kernel", monkeypatch)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    config = mine.Config(n_layer=1, n_embd=768, n_head=12, n_ctx=1024, dtype=dtype)
+    W = {p: jax.ShapeDtypeStruct(s, "f") for p, s in mine.variable_shapes(config).items()}
+    state, rows = jax.eval_shape(mine.init_state, W), jax.ShapeDtypeStruct((64, 1024), "int32")
+    how = config, mine.Recipe(), test_transformer.mesh_of(8), None
+    shortcuts = mine.Shortcuts(blocked=True, rounded=True, cut=True)
+    for step in mine.train_step, mine._trial_gradients:
+        traced = step.trace(state, (rows, rows), *how, shortcuts)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        assert text.count("tpu_custom_call") == 3 and "12x1024x1024" not in text
 
 
 def test_lora_starts_as_the_model_was_and_leaves_its_weights_alone(monkeypatch):

@@ -35,7 +35,7 @@ def _work(name: str) -> tuple[Iterator[Any], int]:
     return map(jax.block_until_ready, updates), 1024
 
 
-def _pieces_a_second(pieces: Iterable[Any]) -> float:
+def pieces_a_second(pieces: Iterable[Any]) -> float:
     """Without the first two, which compile."""
     times = [time.monotonic() for _ in pieces][1:]
     return 1 / float(np.median(np.diff(times)))
@@ -43,4 +43,4 @@ def _pieces_a_second(pieces: Iterable[Any]) -> float:
 
 if __name__ == "__main__":
     pieces, tokens = _work(sys.argv[1])
-    print(f"{tokens * _pieces_a_second(pieces):.1f} tokens/s")
+    print(f"{tokens * pieces_a_second(pieces):.1f} tokens/s")
