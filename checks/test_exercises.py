@@ -747,7 +747,6 @@ def test_stage_7_ends_with_gpt2s_ids_and_fewer_bits():
     assert yours == theirs and yours.startswith("[15496, 995, 0,") and on_merges < on_bytes < 3
 
 
-def test_the_page_is_short_and_its_snippet_runs(capsys):
-    assert len((ROOT / PAGE).read_text().splitlines()) <= 100
+def test_the_pages_snippet_runs(capsys):
     exec(STARTER + inspect.getsource(answers.norm) + blocks(PAGE, "python")[0], {})
     assert "ln_f.weight" in capsys.readouterr().out

@@ -17,6 +17,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent.parent))  # for th
 import jax
 from checker.course import EXERCISES, HOME, TITLES, find_exercises, folder_of
 from checker.verdicts import Judge, Verdict, load
+from stage_8_bugs import commands as bugs
 
 find_exercises()
 
@@ -70,26 +71,40 @@ def show_hints(names: list[str]) -> None:
         print(f"{name}\n{textwrap.indent(text, '  ')}")
 
 
+def _exercises(path: str, names: list[str], stage: int | None, wants_hints: bool) -> None:
+    for name in names:
+        if name not in EXERCISES:
+            sys.exit(f"error: there is no exercise {name!r}. They are: {', '.join(EXERCISES)}")
+    if wants_hints:
+        return show_hints(names) if names else sys.exit("error: --hint needs an exercise's name")
+    names = names or [name for name in EXERCISES if EXERCISES[name].stage == stage]
+    if not Path(path).exists():
+        write_starter(path, EXERCISES[names[0]].folder if names else folder_of(1))
+    sys.exit(0 if check(path, names) else 1)
+
+
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", metavar="FILE", help="your answers, such as my_answers.py")
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="check only these")
-    parser.add_argument("--stage", type=int, choices=TITLES, help="write or check this stage")
-    parser.add_argument("--hint", action="store_true", help="show the formula for NAME")
+    stages = sorted([*TITLES, 8])
+    parser.add_argument("--stage", type=int, choices=stages, help="write or check this stage")
+    parser.add_argument("--bug", type=int, choices=bugs.BUGS, help="write this program of stage 8")
+    parser.add_argument("--hint", action="count", help="for NAME, or the next one for a bug")
     flags = parser.parse_intermixed_args(words)
-    path, names = flags.file, flags.names
-    for name in names:
-        if name not in EXERCISES:
-            sys.exit(f"error: there is no exercise {name!r}. They are: {', '.join(EXERCISES)}")
-    if flags.hint:
-        return show_hints(names) if names else sys.exit("error: --hint needs an exercise's name")
-    names = names or [name for name in EXERCISES if EXERCISES[name].stage == flags.stage]
     try:
-        if not Path(path).exists():
-            write_starter(path, EXERCISES[names[0]].folder if names else folder_of(1))
-        sys.exit(0 if check(path, names) else 1)
+        if flags.bug:
+            bugs.write(Path(flags.file), flags.bug)
+        elif bug := bugs.bug_in(Path(flags.file)):
+            if flags.hint:
+                return bugs.say_hints(bug, Path(flags.file), flags.hint)
+            sys.exit(0 if bugs.is_mended(bug, Path(flags.file)) else 1)
+        elif flags.stage == 8:
+            bugs.say_list()
+        else:
+            _exercises(flags.file, flags.names, flags.stage, flags.hint)
     except OSError as error:
-        sys.exit(f"error: {path}: {error.strerror}")
+        sys.exit(f"error: {flags.file}: {error.strerror}")
     except (BdbQuit, KeyboardInterrupt):
         sys.exit(1)
 
