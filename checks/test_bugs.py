@@ -47,14 +47,14 @@ class Output:
 SYMPTOMS = {  # the others are right
     1: lambda it: it.loss[-1] == 0 and it.val[-1] > it.val[0] and it.variety < 0.05,
     2: lambda it: it.loss[0] > 8 and it.val[-1] > 2.5,
-    3: lambda it: it.loss[-1] < 0.2 and it.val[-1] > it.val.min() + 1,
+    3: lambda it: it.loss[-1] < 0.5 and it.val[-1] > it.val.min() + 1,
     4: lambda it: np.isnan([it.loss, it.val]).all(),
     5: lambda it: it.val[-1] < 1,
     6: lambda it: 2.6 < it.val.min() < 3.3 and it.val[-1] > it.val.min() + 0.3,
     7: lambda it: abs(it.loss[0] - 5.55) < 0.03 and it.val[-1] > 2.47 and it.norm.max() < 0.7,
     8: lambda it: it.loss[0] < 6.3 and it.val[-1] > 2.47,
     9: lambda it: it.learns and it.variety < 0.6,
-    10: lambda it: it.learns and np.ptp(it.val) == 0,
+    10: lambda it: 2.55 < it.val[-1] < 4 and (np.diff(it.val) < 0.02).all(),
     11: lambda it: it.learns and it.val[-3:].min() > 2.7,
     12: lambda it: it.val[-1] > 2.55,
     13: lambda it: it.loss[0] < 6.2 and np.isnan(it.loss[1:]).all(),
@@ -63,22 +63,22 @@ SYMPTOMS = {  # the others are right
 REVEALED = {  # what the second hint's commands print
     1: r"(b'.{20,})\n\(Pdb\) \1\n",
     2: r"5\.54.*\n.*\(0\.1, np\.float32\(0\.31",
-    3: r"(?s)\(Pdb\) (b['\"][^\n]{20,})\n.*\1",
+    3: r"\d{6}, \[(\d{1,3}, ){15}\d{1,3}\]",
     4: r"in attention\n +exp_bhts = ",
     5: r"(False,\s+){7}True,\s+True,\s+True,\s+True\]",
     6: r"\(Pdb\) \([1-9]\.\d+, 0\.00",
     7: r"final 0\.1[23]",
     8: r"'wpe.weight': 0\.97,\n 'wte.weight': 0\.0",
-    9: r"(?s)(Array\(0\.\d+).*\1",
-    10: r"\(Pdb\) 5\.\d+\n\(Pdb\) 2\.\d",
+    9: r"\(Pdb\) \{\d+\}",
+    10: r"\(0\.000\d+, 0\.0099\d+\)\n\(Pdb\) 0\.0099",
     11: r"b'(\\n){32}'\n\(Pdb\) Array\(\[2, 2\]",
     12: r"(?s)(h\.0\.attn\.values \S+\n)(h\.0\.attn\.scores \S+\n).*\1(?!\2)",
     13: r"in on_one_row\n +return jnp.where",
     14: r"\(Pdb\) (2\.0|1\.99)",
     15: r"(?s)Compiling (jit\()?draw[^\n]*\[1,7\].*Compiling (jit\()?draw[^\n]*\[1,8\]",
     16: r"Compiling (jit\()?<lambda>",
-    17: r"\(Pdb\) 30\n",
-    18: r"\(3, 1\d{5}\)",
+    17: r"\(Pdb\) 3\d\n",
+    18: r"\(Pdb\) 1\d{5}\n",
     19: r"(?s)embedding bfloat16.*mlp\.hidden float32.*\(Pdb\) \([2-9], 13\)",
 }
 
@@ -125,19 +125,21 @@ def test_it_is_not_mended_and_the_checker_does_not_say_where(number, capsys):
 
 
 ROOT_OF_STD = "mean + std**0.5 * rng.standard_normal(shape, np.float32)"
-ROWS = "recipe, default_rng(recipe.seed))"
-GUARD = 'if not jnp.isfinite(metrics["loss"]):'
+STARTS = "np.linspace(SPLIT, len(TEXT) - config.n_ctx - 1, 64, dtype=int)"
+WAIT = "int(state.step))\n"
+LAGGED = "step)\n        step > 1 and float(before.step)\n        before = state\n"
 
 
 @pytest.mark.parametrize(
     "number, edits",
     [
         (2, [ROOT_OF_STD, "np.float32(rng.normal(mean, std, shape))"]),
-        (3, [ROWS, "recipe, default_rng([recipe.seed, step]))"]),
-        (9, ["_, own_key = jax.random.split(key)", "own_key = jax.random.fold_in(key, len(text))"]),
+        (3, ["rng.integers(config.n_vocab, size", "rng.choice(len(text) - 99, size"]),
+        (10, ["state._replace(step=steps_done)", "state"]),
+        (11, [STARTS, "default_rng(0).integers(len(tokens) - 40, size=50)"]),
         (14, ["out_specs=WHOLE)", "out_specs=WHOLE, check_vma=False)"]),
         (15, ["jnp.array([window])", "jnp.array([window + [0] * (-len(window) % 16)])"]),
-        (17, [GUARD, f"if step % 30 == 0 and {GUARD[3:]}"]),
+        (17, [WAIT, LAGGED]),
         (19, ["np.sqrt(2 / math.pi)", "0.7978845608"]),
     ],
 )  # fmt: skip
@@ -149,11 +151,12 @@ def test_any_true_repair_passes_and_gets_the_reason(number, edits, capsys):
     "number, edits",
     [
         (4, ["(cx, probabilities_bhts)", "(cx, jnp.nan_to_num(probabilities_bhts))"]),
+        (5, ["distance_ts >= 0  #", "distance_ts > 0  #"]),
         (6, ["lr=0.01)", "lr=0.01, weight_decay=0.0)"]),
         (12, ["+ attn(cx.scope", "+ 0 * attn(cx.scope"]),
         (13, ["dropout=0.05", "dropout=0.0"]),
         (15, ["    @jax.jit\n    def draw", "    def draw"]),
-        (17, [GUARD, 'if not np.isfinite(np.asarray(metrics["loss"])):']),
+        (17, [WAIT, "np.asarray(state.step))\n"]),
     ],
 )  # fmt: skip
 def test_hiding_the_symptom_does_not(number, edits, capsys):

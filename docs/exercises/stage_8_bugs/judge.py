@@ -22,7 +22,8 @@ from checker import programs
 from .program import healthy_source
 
 _STEPS = 40
-_FETCHES = "__array__ __bool__ __float__ __int__ __format__ __str__ item tolist block_until_ready"
+_FETCHES = """__array__ __bool__ __float__ __format__ __index__ __int__ __str__
+    item tolist block_until_ready"""
 _WRONG = "It does not yet compute what a healthy program does."
 
 
@@ -34,20 +35,25 @@ class _Run:
         self.config = replace(mine.Config(**vars(healthy.CONFIG)), dropout=0.0)
         self.recipe = replace(mine.Recipe(**vars(healthy.RECIPE)), steps=_STEPS, lr=0.003)
         self.steps: list[tuple] = []  # the state and the batch of each
-        self.waits: set[int] = set()  # the steps after which it fetched a number
+        self.results: list[Any] = []
+        self.waits: set[int] = set()  # the steps after which it waited for the device
 
         def update(state: Any, batch: Any, *rest: Any, real: Callable = mine.update) -> Any:
             self.steps.append((state, batch))
-            return real(state, batch, *rest)
+            self.results.append(real(state, batch, *rest))
+            return self.results[-1]
 
         with patch.object(mine, "update", update), self._counting_waits():
             _, self.log = mine.run(self.config, self.recipe)
+        self.held_out = mine.held_out_rows(self.config)
 
     @contextmanager
     def _counting_waits(self) -> Iterator[None]:
         def counted(real: Callable) -> Callable:
             def fetch(A: Any, *args: Any, **kwargs: Any) -> Any:
-                self.waits.add(len(self.steps))
+                older = set(map(id, jax.tree.leaves(self.results[:-1])))
+                if not set(map(id, jax.tree.leaves(A))) <= older:  # those leave the device its work
+                    self.waits.add(len(self.steps))
                 return real(A, *args, **kwargs)
 
             return fetch
@@ -65,6 +71,25 @@ def _healthy() -> ModuleType:
     return module
 
 
+def _are_fair(batch: tuple, text: bytes) -> bool:
+    """Are they rows from all over this text, each with its next bytes as targets?"""
+    X_bt, Y_bt = (A.astype("u1") for A in batch)
+    places = {text.find(bytes([*X_t, Y_t[-1]])) for X_t, Y_t in zip(X_bt, Y_bt, strict=True)}
+    is_spread = len(places) > 0.9 * len(X_bt) and max(places) - min(places) > len(text) / 2
+    return is_spread and -1 not in places and (X_bt[:, 1:] == Y_bt[:, :-1]).all()
+
+
+def _takes_short_rows(mine: ModuleType, healthy: ModuleType, run: _Run) -> bool:
+    state, (X_bt, _) = run.steps[0]
+
+    def logits(program: ModuleType) -> Any:
+        config = program.Config(**vars(run.config))
+        forward = jax.jit(lambda W, X_bt: program.transformer(program.Context(config, W), X_bt))
+        return forward(state.variables, np.asarray(X_bt)[:2, :9])
+
+    return np.allclose(logits(mine), logits(healthy), atol=1e-3)
+
+
 def _learns_alike(run: _Run, healthy: ModuleType) -> bool:
     """Any fair first weights and batches will do. On those, a healthy run must log the same."""
     config = healthy.Config(**vars(run.config))
@@ -78,16 +103,15 @@ def _learns_alike(run: _Run, healthy: ModuleType) -> bool:
             return False
 
     batches = [jax.device_get(batch) for _, batch in run.steps]
-    X_bt, Y_bt = (np.concatenate(parts).astype("u1") for parts in zip(*batches, strict=True))
-    rows = {bytes([*X_t, Y_t[-1]]) for X_t, Y_t in zip(X_bt, Y_bt, strict=True)}
-    text = healthy.TEXT[: healthy.SPLIT]
-    is_fair = len(rows) > 0.9 * len(X_bt) and all(row in text for row in rows)
-    if not (is_fair and (X_bt[:, 1:] == Y_bt[:, :-1]).all() and len(batches) == _STEPS):
+    trained = tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))
+    if not (len(batches) == _STEPS and _are_fair(trained, healthy.TEXT[: healthy.SPLIT])):
+        return False
+    if not _are_fair(jax.device_get(run.held_out), healthy.TEXT[healthy.SPLIT :]):
         return False
 
     replayed, state = iter([batches[0], *batches]), healthy.init_state(first)
     stand_ins: Any = dict(simplest_rows=lambda *_: next(replayed), init_state=lambda _: state)
-    with patch.multiple(healthy, **stand_ins):
+    with patch.multiple(healthy, held_out_rows=lambda _: run.held_out, **stand_ins):
         _, log = healthy.run(config, healthy.Recipe(**vars(run.recipe)))
     found, expected = ([[*entry.values()] for entry in entries] for entries in (run.log, log))
     return np.shape(found) == np.shape(expected) and np.allclose(found, expected, rtol=3e-3)
@@ -152,10 +176,14 @@ def complaint(mine: ModuleType) -> str:
             by_chance, surest = _samples(mine, run, 0.0), _samples(mine, run, 1e5)
         if not (run.steps and _drops_out_rightly(mine) and _learns_alike(run, healthy)):
             return _WRONG
+        if not _takes_short_rows(mine, healthy, run):
+            return _WRONG
         if len(set(by_chance)) < 50 or surest != _samples(healthy, run, 1e5):
             return _WRONG
     slow = "Its numbers are right, but"
-    if not 4 <= len(texts) <= 9:
+    if len(texts) < 4:
+        return f"{slow} some of it is no longer compiled. Keep each jit."
+    if len(texts) > 9:
         return f"{slow} it compiled the model {len(texts)} times, and a healthy one does 4 times."
     if len(run.waits) > _STEPS / 2:
         return f"{slow} it waited for the device in {len(run.waits - {0})} of {_STEPS} steps."

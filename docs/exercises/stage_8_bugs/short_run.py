@@ -63,7 +63,7 @@ def update(
 
 
 def held_out_rows(config: Config) -> Batch:
-    """64 rows, spread over the text that is never trained on."""
+    """Some rows, spread over the text that is never trained on."""
     tokens = jnp.array(np.frombuffer(TEXT[SPLIT:], np.uint8), int)
     starts_b = np.linspace(0, len(tokens) - config.n_ctx - 1, 64, dtype=int)
     rows_bt = tokens[starts_b[:, None] + np.arange(config.n_ctx + 1)]

@@ -11,14 +11,11 @@ _ANEW = """    def validate(variables: Variables, batch: Batch) -> Array:
         compiled = jax.jit(lambda W, rows: loss(Context(config, W), *rows))
         return compiled(variables, batch)
 """
-_UPDATE = "        state, metrics = update(state, batch, own_key, config, recipe)\n"
-_GUARD = """        if not jnp.isfinite(metrics["loss"]):
-            raise FloatingPointError(f"the loss is not finite at step {step}")
-"""
+_SPLIT = "key, own_key = jax.random.split(key)\n        state"
 
 SLOW = [
     Bug(
-        symptom="The numbers are right, but those 80 bytes take about as long as all the training.",
+        symptom="The numbers are right, but the program takes about twice as long as yours.",
         fault=["jnp.array([window + [0] * (config.n_ctx - len(window))])\n        key"]
         + ["jnp.array([window])\n        key"],
         measure="Is it computing, or compiling? Have JAX say when it compiles, and for which "
@@ -31,11 +28,11 @@ SLOW = [
         "counts compilations would have caught it.",
     ),
     Bug(
-        symptom="The numbers are right, but the run hangs for a moment before each line that it "
-        "prints, and with a real model for half a minute.",
+        symptom="The numbers are right, but it is a few seconds slower than yours. With a real "
+        "model, it is minutes.",
         fault=[_VALIDATE, _ANEW],
-        measure="Time a call that has been made before. JAX returns before the work is done, so "
-        "wait for the result. Then ask whether it was compiled.",
+        measure="Time each compiled function, on a call that has been made before. JAX returns "
+        "before the work is done, so wait for the result. Then ask whether it was compiled.",
         commands=[
             *FIRST_REPORT,
             "import time; began = time.time()",
@@ -49,9 +46,9 @@ SLOW = [
         "caught it.",
     ),
     Bug(
-        symptom="On my TPU the profile has a gap after every step, in which the chip does nothing. "
-        "A laptop shows the cause but hardly the slowness, since its cores have work either way.",
-        fault=[_UPDATE, _UPDATE + _GUARD],
+        symptom="The numbers are right, but my TPU is busy only half of the time. A laptop shows "
+        "the cause but hardly the slowness, since its cores have work either way.",
+        fault=[_SPLIT, "own_key = jax.random.fold_in(key, int(state.step))\n        state"],
         measure="Python should run ahead, and hand over the next step while the device works. It "
         "cannot when it needs a number. Record a trace, and see how often it asks for one.",
         commands=[
@@ -62,35 +59,33 @@ SLOW = [
             "c",
             "jax.profiler.stop_trace()",
             "import gzip; file = max(Path('trace').rglob('perfetto_trace.json.gz'))",
-            "p gzip.open(file, 'rt').read().count(' __bool__')",
+            "p gzip.open(file, 'rt').read().count('np.asarray(jax.Array)')",
         ],
-        look="That counts how often, in 30 steps, Python has asked whether an array is true, and "
-        "should be near 0. To see them between the steps, open the file at "
-        "https://ui.perfetto.dev.",
-        cause="The `if` that guards against NaN waits for each step's loss. Look only when you "
-        "log.",
-        moral="The device idled while Python made each batch. `float`, `print` and `if` all wait. "
-        "A test that counts the fetches of a run would have caught it.",
+        look="That counts the arrays that Python has fetched in 30 steps. One report needs 3. To "
+        "see the others between the steps, open the file at https://ui.perfetto.dev.",
+        cause="`int(state.step)` in `run` waits for the step before. The loop has its own `step`.",
+        moral="The device idled while Python made each batch. `int`, `float`, `print` and `if` all "
+        "wait. A test that counts the fetches of a run would have caught it.",
     ),
     Bug(
-        symptom="With a real model on Colab, compiling the sampler takes minutes, and twice the "
-        "memory. At this size, a laptop shows the cause but not the slowness.",
+        symptom="The numbers are right, but with a real model on Colab, it compiles for minutes "
+        "and then runs out of memory. At this size, a laptop shows the cause but not the slowness.",
         fault=[
-            "def draw(variables: Variables, X_1t",
-            "def draw(X_1t",
-            "draw(variables, X",
-            "draw(X",
+            "    @jax.jit\n    def draw",
+            "    cx = Context(config, variables)\n\n    @jax.jit\n    def draw",
+            "transformer(Context(config, variables), X_1t)",
+            "transformer(cx, X_1t)",
         ],
-        measure="Look at the program that JAX records. What goes in as an argument, and what has "
+        measure="Look at each program that JAX records. What goes in as an argument, and what has "
         "been built in as a constant?",
         commands=[
             "tbreak LINE text += bytes",
             "c",
-            "program = jax.make_jaxpr(draw.__wrapped__)(X_1t, 1, key)",
-            "p len(program.in_avals), sum(map(np.size, program.consts))",
+            "program = jax.make_jaxpr(draw.__wrapped__)(variables, X_1t, 1, key)",
+            "p sum(map(np.size, program.consts))",
         ],
-        look="The second number counts the entries of the constants, and should be tiny.",
-        cause="`draw` reads the weights from outside. Pass them as an argument.",
+        look="That counts the entries of the constants, and should be tiny.",
+        cause="`draw` reads the weights from a context outside it, and not from its argument.",
         moral="jit takes all that is not an argument for a constant. JAX 0.7 copies those into the "
         "program, where the compiler reads every weight, and JAX 0.12 still keeps them alive. A "
         "test of the size of a program's constants would have caught it.",
@@ -108,7 +103,8 @@ SLOW = [
             "program = str(jax.make_jaxpr(partial(transformer, cx))(batch[0]))",
             'p program.count("preferred_element_type=float32"), program.count("dot_general")',
         ],
-        look="Only the scores and the logits should be float32, and only one product gives that.",
+        look="The two numbers should be 1 and 13: of 13 products, only that of the logits gives "
+        "float32. Of the marks, only the scores and the logits should be float32.",
         cause="`gelu` multiplies by one of NumPy's floats. Unlike Python's, those have a dtype, "
         "and bfloat16 times float64 is float32. Use `math.sqrt`.",
         moral="float32 spread through the residual stream to every later product. A test of the "

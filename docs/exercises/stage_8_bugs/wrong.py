@@ -4,8 +4,6 @@ from .program import Bug
 
 FIRST_CALL = ["tbreak loss", "c"]
 FIRST_REPORT = ["tbreak report", "c", "up"]
-LAST_REPORT = ["tbreak report, step == 300", "c", "up"]
-NEXT_KEY = "key, own_key = jax.random.split(key)\n        text"
 
 WRONG = [
     Bug(
@@ -36,16 +34,20 @@ WRONG = [
         "test that the first loss is near log(n_vocab) would have caught it.",
     ),
     Bug(
-        symptom="The training loss is wonderful, but val_loss soon climbs. It must be overfitting, "
-        "though I am surprised, with a million bytes of text.",
-        fault=["rng)\n        key, own"] + ["default_rng(recipe.seed))\n        key, own"],
-        measure="300 steps read a sixth of the text, so nothing should come twice. Read the "
-        "batches of two different steps.",
-        commands=[*FIRST_REPORT, "p bytes(batch[0][0].tolist())"] * 2,
-        look="The two lines should come from different places in the plays.",
-        cause="`run` makes a new generator, with the same seed, for each batch.",
-        moral="Every step had the same 16 rows, and the model learnt them by heart. That is a good "
-        "test when you mean it. A test that two steps' batches differ would have caught it.",
+        symptom="The training loss is wonderful, but val_loss soon climbs. I suppose it needs more "
+        "dropout.",
+        fault=["rng.integers(len(text) - config.n_ctx, size", "rng.integers(config.n_vocab, size"],
+        measure="300 steps read a sixth of the text, so hardly a row should come twice. Find out "
+        "where in the text a batch's rows come from.",
+        commands=[
+            *FIRST_REPORT,
+            "p len(text), sorted(map(text.find, map(bytes, batch[0].tolist())))",
+        ],
+        look="The places should be spread over the whole length.",
+        cause="`simplest_rows` draws its starts below the size of the vocabulary, and not below "
+        "the length of the text.",
+        moral="All rows came from the first 300 bytes, and the model learnt those by heart. A test "
+        "that rows begin all over the text would have caught it.",
     ),
     Bug(
         symptom="Every number is nan, from the first step on.",
@@ -89,7 +91,7 @@ WRONG = [
         look="A healthy model's loss is then below 0.1, and these weights are near 0.1 still.",
         cause="In `adamw` the decay is not multiplied by the learning rate.",
         moral="Each step took a tenth off every matrix, and at the end, when the rate fell, only "
-        "that was left. A test that a rate of 0 changes no weight would have caught it.",
+        "that was left. A test that a tiny rate hardly changes a weight would have caught it.",
     ),
     Bug(
         symptom="The first loss is a perfect 5.55, but val_loss ends near 2.55, and grad_norm is "
@@ -119,33 +121,52 @@ WRONG = [
         look="All should be near 0.",
         cause="`embed` takes one row of the table of positions, and broadcasting adds it to all.",
         moral="The model could not tell which byte came just before, and broadcasting hid the "
-        "wrong shape. A test that every weight gets a gradient would have caught it.",
+        "wrong shape. A test that each row of the table gets a gradient would have caught it.",
     ),
     Bug(
-        symptom="The losses are fine, but the sample gets stuck, and says the same few words again "
-        "and again. Perhaps the model is too small?",
-        fault=[NEXT_KEY, NEXT_KEY.replace("key, own_key", "_, own_key")],
-        measure="Is it the model, or the dice? Look at the randomness that two draws in a row get.",
-        commands=["b LINE text += bytes", *["c", "p jax.random.uniform(own_key)"] * 2],
-        look="The two numbers should differ.",
-        cause="`sample` splits the same key at each turn, and never replaces it.",
+        symptom="The losses are fine, but the sample is dull. Perhaps the model is too small?",
+        fault=["length: int, key: Array)", "length: int, own_key: Array)"],
+        measure="Is it the model, or the dice? Draw the same token many times, with different "
+        "keys.",
+        commands=[
+            "tbreak LINE text += bytes",
+            "c",
+            "keys = jax.random.split(key, 20)",
+            "p set(map(int, map(partial(draw, variables, X_1t, 7), keys)))",
+        ],
+        look="Many letters can begin a speech, so there should be about ten different ones.",
+        cause="`draw` ignores the key that it is given, and reads `key` from outside. jit has "
+        "frozen that, so every token is drawn with the same key.",
         moral="The same key gives the same noise, so the same few bytes were favoured in every "
         "draw. A test that equal logits give many different bytes would have caught it.",
     ),
     Bug(
-        symptom="The training loss falls as it should, and the sample looks right. But val_loss "
-        "never moves from its first value.",
-        fault=["return loss(Context(config, variables), *batch)"]
-        + ["return loss(Context(config, state.variables), *batch)"],
-        measure="When compiled code surprises you, run the same function without jit, and compare.",
-        commands=[*LAST_REPORT, "p float(validate(state.variables, held_out))"]
-        + ["with jax.disable_jit(): print(validate(state.variables, held_out))"],
-        look="The two should be the same. If not, what does the function read that is not one of "
-        "its arguments?",
-        cause="`validate` reads `state` from outside, and ignores its argument `variables`.",
-        moral="jit runs Python once, and freezes each global or outer variable as it was then: "
-        "here, the weights of step 1. A test that compares a second call with and without jit "
-        "would have caught it.",
+        symptom="It learns, but very slowly. I have checked the model against the lesson, line by "
+        "line.",
+        fault=[
+            "\n\ndef two_devices",
+            "steps_done = 0\n\n\ndef two_devices",
+            "adamw(state, grads, recipe)\n    return state, metrics",
+            "adamw(state._replace(step=steps_done), grads, recipe)\n    return state, metrics",
+            "    rng = default_rng(recipe.seed)\n",
+            "    global steps_done\n    rng = default_rng(recipe.seed)\n",
+            "recipe.steps + 1):\n",
+            "recipe.steps + 1):\n        steps_done = step - 1\n",
+        ],
+        measure="Is the step taking the rate that you think? When compiled code surprises you, run "
+        "the same function without jit, and compare.",
+        commands=[
+            "tbreak report, step == 90",
+            "c",
+            "up",
+            'p float(metrics["lr"]), float(learning_rate(step, recipe))',
+            'p float(update.__wrapped__(state, batch, key, config, recipe)[1]["lr"])',
+        ],
+        look="All three should be the same. If only the compiled one is off, what does the "
+        "function read that is not one of its arguments?",
+        cause="`update` reads the global `steps_done`. Leave the count to `state.step`.",
+        moral="jit runs Python once, and freezes each global as it was then. So every step had the "
+        "first rate of the warm-up. A test of the rate at a later step would have caught it.",
     ),
     Bug(
         symptom="Training and the sample look healthy, but val_loss jumps about, far above the "
@@ -203,8 +224,8 @@ WRONG = [
         "was divided by 0. A test of the gradient with dropout on would have caught it.",
     ),
     Bug(
-        symptom="Since I spread the step over two devices, the losses are much as before, but "
-        "grad_norm is higher. Is that just how it is?",
+        symptom="The losses are much as in your healthy run, but my grad_norm is higher. Does that "
+        "matter?",
         fault=['gradient(cx, *rows, loss_fn=lambda *own: jax.lax.pmean(loss(*own), "rows"))']
         + ['jax.lax.pmean(gradient(cx, *rows), "rows")'],
         measure="Adam and the clip hide a gradient's size. Compare the step's raw gradient with a "
@@ -216,7 +237,7 @@ WRONG = [
             'plain = adamw(state, grads, recipe)[1]["grad_norm"]',
             'p float(update(state, batch, key, calm, recipe)[1]["grad_norm"] / plain)',
         ],
-        look="It should be 1. What else is there so many of?",
+        look="It should be 1. A whole number means that something has been added up too often.",
         cause="Inside shard_map, the gradient of weights that all devices share is summed over "
         "them already, so `pmean` after it changes nothing. Average the loss, and differentiate "
         "that.",
