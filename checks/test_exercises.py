@@ -19,10 +19,12 @@ FOLDER = ROOT / "docs/exercises"
 sys.path.append(str(FOLDER))
 
 import check  # noqa: E402
+from checker import explanation  # noqa: E402
 from checker.course import EXERCISES, Slip, folder_of  # noqa: E402
 from stage_1_to_4 import answers  # noqa: E402
 from stage_1_to_4.backward import gradient_by_hand  # noqa: E402
 
+explanation.STRICT = True
 PAGE = "docs/exercises/README.md"
 FOLDERS = sorted({exercise.folder for exercise in EXERCISES.values()})
 
@@ -621,7 +623,7 @@ WRONG_MEANS = [  # each gives the right numbers
 
 
 @pytest.mark.parametrize("source, name, why", WRONG_MEANS, ids=[row[2] for row in WRONG_MEANS])
-def test_the_wrong_means_is_an_error(source, name, why, said):
+def test_the_right_numbers_by_the_wrong_means_are_an_error(source, name, why, said):
     assert why in said(source, name)
 
 
@@ -654,6 +656,16 @@ def test_an_unknown_mistake_shows_a_tiny_input_and_both_results(said):
     assert X.size <= 24
     test_transformer.close(np.float64(yours.split()), X[0, 0] + 1)
     test_transformer.close(np.float64(right.split()), jax.nn.gelu(X[0, 0]))
+
+
+def test_a_bug_in_a_diagnosis_raises_here_and_a_learner_still_gets_the_numbers(said, monkeypatch):
+    monkeypatch.setattr(explanation, "relation", lambda *_: 1 / 0)
+    source = answering("gelu", "return X + 1")
+    with pytest.raises(ZeroDivisionError):
+        said(source, "gelu")
+    monkeypatch.setattr(explanation, "STRICT", False)
+    output = said(source, "gelu")
+    assert "yours right" in output and "a bug of its own: ZeroDivisionError" in output
 
 
 def test_an_earlier_function_is_blamed_only_by_those_that_call_it(said):

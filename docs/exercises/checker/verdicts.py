@@ -12,8 +12,9 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from .course import EXERCISES, Case
-from .diagnoses import Diagnosis, sizes_of
 from .errors import explain_error, own_frames
+from .explanation import explanation
+from .failure import Failure, right_result, sizes_of
 from .probes import differentiated, jitted
 
 
@@ -94,10 +95,11 @@ class Judge:
     def _try(self, name: str, index: int) -> Verdict | None:
         exercise, function = EXERCISES[name], vars(self.mine)[name]
         case = exercise.cases()[index]
+        right_result(exercise, index)  # outside the `try`, since an error here is not the learner's
         try:
             yours = case.probe(function, *case.args)
-            diagnosis = Diagnosis(exercise, function, index, yours, self.path)
-            if not diagnosis.wrong:
+            failure = Failure(exercise, function, index, yours, self.path)
+            if not failure.wrong:
                 return None
         except BdbQuit:
             raise
@@ -107,7 +109,7 @@ class Judge:
             sizes = sizes_of(exercise, case)
             case = case if index else replace(case, when="")  # it would fail in any other too
             return self._wrong(name, case, partial(explain_error, error, self.path, sizes))
-        return self._wrong(name, case, diagnosis.explanation)
+        return self._wrong(name, case, partial(explanation, failure))
 
     def verdict(self, name: str, is_thorough: bool = True) -> Verdict:
         if name not in vars(self.mine):

@@ -14,7 +14,7 @@ from jax import Array
 import tpu_utils
 from jax_transformer import Config, Context, Recipe, TrainState, Variables
 
-from . import answers, means
+from . import answers, workings
 
 # Each stage's title and exercises, with the names of what they return.
 STAGES = {
@@ -109,7 +109,7 @@ def _variables(config: Config) -> Variables:
 
 
 def _bigram_loss(variables: Variables, X_bt: Array, Y_bt: Array) -> Array:
-    return answers.cross_entropy(means.one_table(variables, X_bt), Y_bt).mean()
+    return answers.cross_entropy(workings.one_table(variables, X_bt), Y_bt).mean()
 
 
 def _squared_loss(variables: Variables, X_bt: Array, Y_bt: Array) -> Array:
@@ -143,10 +143,10 @@ class Cases:
         variables = {name: W for name, W in everything.items() if name.startswith(scope)}
         other = replace(self.config, n_layer=3, init_std=0.5)
         when = "in the variables that it makes"
-        yield Case(when, [Context(other, {}, 0, scope), X, *more], means.made)
+        yield Case(when, [Context(other, {}, 0, scope), X, *more], workings.made)
         cx = Context(self.config, variables, path=scope)
         yield Case("", [cx, X, *more])
-        yield Case("for a batch of one token", [cx, X[:1, :1], *more], means.shapes, look=_ONE)
+        yield Case("for a batch of one token", [cx, X[:1, :1], *more], workings.shapes, look=_ONE)
         if X.dtype == np.float32:
             yield Case("for tiny inputs", [cx, X / 1000, *more], look=_EPSILON)
             yield Case("for large inputs", [cx, X * 100, *more], tolerance=2e-4, look=_LARGE)
@@ -228,7 +228,7 @@ class Cases:
         logits_btv = self.logits_btv
         yield Case("", [logits_btv, self.Y_bt, *more])
         one = [A[:1, :1] for A in (logits_btv, self.Y_bt, *more)]
-        yield Case("for a batch of one token", one, means.shapes, look=_ONE)
+        yield Case("for a batch of one token", one, workings.shapes, look=_ONE)
         yield Case("for a target of 0", [logits_btv, self.with_zero_bt, *more], look=_ZERO)
         yield Case(
             "when some targets are -1", [logits_btv, self.with_gaps_bt, *more], look=_NO_TARGET
@@ -257,12 +257,12 @@ class Cases:
     def rows(self) -> Iterator[Case]:
         tokens = self.rng.permutation(4 * self.T).astype(np.int32) * 20
         last = len(tokens) - self.T - 1
-        yield Case("", [tokens, np.array([4, 1]), self.T], means.on_the_host)
-        yield Case("for one row", [tokens, np.array([3]), self.T], means.on_the_host, look=_ONE)
+        yield Case("", [tokens, np.array([4, 1]), self.T], workings.on_the_host)
+        yield Case("for one row", [tokens, np.array([3]), self.T], workings.on_the_host, look=_ONE)
         yield Case(
             "at the text's ends",
             [tokens, np.array([0, last, 0]), self.T],
-            means.on_the_host,
+            workings.on_the_host,
             look=(
                 "Rows from the middle are right. Here they begin at 0 and as late as they can, so "
                 "look for a limit on the starts."
@@ -271,7 +271,7 @@ class Cases:
 
     def gradient(self) -> Iterator[Case]:
         cx = Context(self.config, self._weights())
-        plain = partial(means.on_one_table, probes.plain)
+        plain = partial(workings.on_one_table, probes.plain)
         yield Case("", [cx, self.X_bt, self.Y_bt], plain)
         yield Case("for a target of 0", [cx, self.X_bt, self.with_zero_bt], plain, look=_ZERO)
         args = [cx, self.X_bt, self.with_gaps_bt]
@@ -287,7 +287,7 @@ class Cases:
             plain,
             look="A surprise can be 0 at a real target, so count the targets by Y.",
         )
-        yield Case("under jit", args, partial(means.on_one_table, probes.jitted))
+        yield Case("under jit", args, partial(workings.on_one_table, probes.jitted))
 
     def _weights(self, scale: float = 1) -> Variables:
         shapes = {"wte.weight": (self.V, self.V), "ln_f.weight": (self.V,), "ln_f.bias": (self.V,)}
@@ -333,7 +333,7 @@ class Cases:
     def draw(self) -> Iterator[Case]:
         key = jax.random.key(0)
         logits_v = np.array([0.5, 1.5, -0.3, 2.0, 1.0, 0.0], np.float32)
-        often = partial(Case, probe=means.shares, tolerance=0.04)
+        often = partial(Case, probe=workings.shares, tolerance=0.04)
         yield Case("at a temperature of 0", [key, logits_v, 0.0, 0])
         yield often("", [key, logits_v, 1.0, 0])
         look = "It is right at a temperature of 1, so look at how the temperature is applied."
@@ -358,9 +358,9 @@ class Cases:
 
     def _by_hand(self, args: list[Any]) -> Iterator[Case]:
         corner = [A[(slice(1),) * A.ndim] if A.dtype.kind == "f" else 0 * A[:1, :1] for A in args]
-        yield Case("where every axis has the length 1", corner, means.shapes, look=_ONE)
+        yield Case("where every axis has the length 1", corner, workings.shapes, look=_ONE)
         yield Case("under jit", args, probes.jitted)
-        yield Case("", args, means.by_hand)
+        yield Case("", args, workings.by_hand)
 
     def gelu_backward(self) -> Iterator[Case]:
         dY = self.normal(*self.X_btd.shape)
@@ -402,7 +402,7 @@ class Cases:
         other = [*args[:4], replace(recipe, lr=0.1)]
         yield Case("for a second recipe", other, look=look)
         yield Case("for a second loss_fn", [*args[:3], _squared_loss, recipe], look=look)
-        yield Case("in how often it compiles", args, means.compiled_once)
+        yield Case("in how often it compiles", args, workings.compiled_once)
 
     def cached_attention(self) -> Iterator[Case]:
         new = list(self.normal(3, self.B, self.H, 1, self.K))
@@ -410,7 +410,7 @@ class Cases:
         for position in self.T - 2, 0, self.T - 1:
             yield Case(f"for a `position` of {position}", [*new, cache, np.int32(position)])
         one = [*(A[:1, :1] for A in new), tuple(A[:1, :1] for A in cache), np.int32(1)]
-        yield Case("for one row and one head", one, means.shapes, look=_ONE)
+        yield Case("for one row and one head", one, workings.shapes, look=_ONE)
         large = [new[0] * 100, *new[1:], cache, np.int32(2)]
         yield Case("for scores in the hundreds", large, tolerance=2e-4, look=_LARGE)
         rubbish = tuple(np.where(np.arange(self.T)[:, None] > 0, 1e5 * A, A) for A in cache)
@@ -427,17 +427,17 @@ class Cases:
     def device_dropout(self) -> Iterator[Case]:
         key, mesh = jax.random.key(0), tpu_utils.make_mesh()
         X_bd = abs(self.normal(16, 500)) + 1
-        yield Case("", [key, X_bd, 0.2, mesh], means.of_its_shape)
-        yield Case("in its masks", [key, X_bd, 0.2, mesh], means.masks)
+        yield Case("", [key, X_bd, 0.2, mesh], workings.of_its_shape)
+        yield Case("in its masks", [key, X_bd, 0.2, mesh], workings.masks)
         yield Case("at a rate of 0", [key, X_bd, 0.0, mesh], probes.jitted)
         fewer = tpu_utils.make_mesh(jax.devices()[:4])
-        yield Case("on a mesh of 4 devices", [key, X_bd, 0.6, fewer], means.masks)
+        yield Case("on a mesh of 4 devices", [key, X_bd, 0.6, fewer], workings.masks)
 
     def parallel_gradient(self) -> Iterator[Case]:
         X_bt, Y_bt = self.rng.integers(self.V, size=(2, 16, self.T - 2), dtype=np.int32)
         args = [self._weights(), X_bt, Y_bt, _bigram_loss, tpu_utils.make_mesh()]
         yield Case("", args)
-        yield Case("in how it shares the work", args, means.rows_of_a_device)
+        yield Case("in how it shares the work", args, workings.rows_of_a_device)
         yield Case("under jit", args, probes.jitted)
         args = [*args[:-1], tpu_utils.make_mesh(jax.devices()[:4])]
         look = "It is right on 8 devices, so look at how it counts them: only the mesh knows."

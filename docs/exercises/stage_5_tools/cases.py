@@ -12,7 +12,7 @@ from jax import Array
 
 from jax_transformer import Config, Context, Variables, block, cross_entropy
 
-from . import means
+from . import workings
 
 STAGES = {
     5: (
@@ -97,7 +97,7 @@ class Cases:
         gaps = [*args[:3], np.where(np.tri(self.B, self.T, -1), -1, self.Y_nbt[0])]
         look = "It is right where rows have as many targets. Each row's loss is its own mean."
         yield Case("where some targets are -1", gaps, probes.jitted, right=_row_by_row, look=look)
-        yield Case("in how it works", args, means.all_at_once)
+        yield Case("in how it works", args, workings.all_at_once)
 
     def accumulated_gradient(self) -> Iterator[Case]:
         def case(when: str, Y_nbt: np.ndarray, look: str, probe: Any = probes.jitted) -> Case:
@@ -122,7 +122,7 @@ class Cases:
         look = "A later part with none is right, so look for a division by the count so far."
         yield case("where the first part has no target", Y_nbt, look)
         yield Case(
-            "in how it works", [_loss, self.variables, self.X_nbt, Y_nbt], means.part_by_part
+            "in how it works", [_loss, self.variables, self.X_nbt, Y_nbt], workings.part_by_part
         )
 
     def _stack(self, layers: int) -> list[Any]:
@@ -135,7 +135,7 @@ class Cases:
     def scanned_blocks(self) -> Iterator[Case]:
         look = "Look at what each turn of the scan is given, and at what it passes on."
         yield Case("", self._stack(4), tolerance=1e-4, look=look)
-        yield Case("in how it works", self._stack(2), means.layer_by_layer)
+        yield Case("in how it works", self._stack(2), workings.layer_by_layer)
         yield Case("under jit and grad", self._stack(2), probes.differentiated, 1e-4)
         yield Case("with 13 layers", self._stack(13), probes.jitted, 1e-3)
 
@@ -148,19 +148,19 @@ class Cases:
         far = [self.X_btd + 300, *more]
         look = "Inputs near 0 are right. Subtract the mean before you square, or digits are lost."
         yield Case("for inputs far from 0", far, tolerance=5e-4, look=look)
-        yield Case("under jax.grad", [self.X_btd, *more], means.gradients)
+        yield Case("under jax.grad", [self.X_btd, *more], workings.gradients)
         yield Case(
             "under jax.grad, for tiny inputs",
             [self.X_btd / 1000, *more],
-            means.gradients,
+            workings.gradients,
             look=tiny,
         )
         with_zero = [self.X_btd, more[0] * (np.arange(self.D) > 0), more[1]]
         zero = "Other gains are right, so look for a division by the gain."
-        yield Case("under jax.grad, for a gain of 0", with_zero, means.gradients, look=zero)
-        yield Case("under jax.grad, far from 0", far, means.gradients, 5e-4, look)
+        yield Case("under jax.grad, for a gain of 0", with_zero, workings.gradients, look=zero)
+        yield Case("under jax.grad, far from 0", far, workings.gradients, 5e-4, look)
         yield Case("under jit and grad", [self.X_btd, *more], probes.differentiated, 1e-4)
-        yield Case("in what it keeps", [self.X_btd, *more], means.lean)
+        yield Case("in what it keeps", [self.X_btd, *more], workings.lean)
 
     def scanned_sample(self) -> Iterator[Case]:
         key, prompt_t = jax.random.key(0), np.array([4, 0, 7, 0], np.int32)
@@ -168,10 +168,10 @@ class Cases:
             "Here the logits leave no choice, so look at which row of them is read, where the new "
             "id is written, and which ids are returned."
         )
-        yield Case("", [_certain, prompt_t + 1, 6, key], means.with_no_choice, look=look)
+        yield Case("", [_certain, prompt_t + 1, 6, key], workings.with_no_choice, look=look)
         zero = "Other texts are right. 0 is a token like any other, so count the positions."
         yield Case("for a prompt with the id 0", [_certain, prompt_t, 6, key], look=zero)
         yield Case("for one token after one", [_certain, prompt_t[:1], 1, key], look=look)
         yield Case("under jit", [_certain, prompt_t, 40, key], probes.jitted, look=look)
-        yield Case("in how it works", [_certain, prompt_t, 3, key], means.in_one_scan)
-        yield Case("in its draws", [_always_the_same, prompt_t, 5, key], means.at_random)
+        yield Case("in how it works", [_certain, prompt_t, 3, key], workings.in_one_scan)
+        yield Case("in its draws", [_always_the_same, prompt_t, 5, key], workings.at_random)

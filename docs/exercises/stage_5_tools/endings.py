@@ -13,7 +13,7 @@ from jax import Array
 import jax_transformer as jt
 from jax_transformer import Config, Context, Recipe, TrainState, Variables
 
-from .means import numbers_kept
+from .workings import numbers_kept
 
 PLAYS = (Path(__file__).resolve().parents[3] / "data/shakespeare.txt").read_bytes()
 CONFIG = Config(n_vocab=128, n_ctx=48, n_layer=1, init_std=0.1)  # the plays are ASCII

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 import jax_transformer as jt
 from jax_transformer import Config, Context, Variables
 
-from . import means
+from . import workings
 from .answers import Chip
 
 STAGES = {
@@ -161,13 +161,15 @@ class Cases:
 
     def flash_attention(self) -> Iterator[Case]:
         yield from self._attention()
-        yield Case("in how it works", [*self.normal(3, 1, 2, 256, 5), 16], means.in_blocks)
+        yield Case("in how it works", [*self.normal(3, 1, 2, 256, 5), 16], workings.in_blocks)
 
     def flash_kernel(self) -> Iterator[Case]:
         yield from self._attention(True)
-        yield Case("in how it works", [*self.normal(3, 1, 2, 256, 5), 16, True], means.in_a_kernel)
+        yield Case(
+            "in how it works", [*self.normal(3, 1, 2, 256, 5), 16, True], workings.in_a_kernel
+        )
         args = [*self.normal(3, 2, 3, 512, 64), 128, False]
-        yield Case("when it is lowered for a TPU", args, means.lowered_for_a_tpu)
+        yield Case("when it is lowered for a TPU", args, workings.lowered_for_a_tpu)
 
     def parallel_mlp(self) -> Iterator[Case]:
         B, T, D, F = (2, 2, 2, 8) if self.tiny else (6, 5, 64, 192)
@@ -179,18 +181,18 @@ class Cases:
         ]
         look = "Look at which axes are cut, and at what happens before the sum and after it."
         yield Case("", [*arrays, _mesh(model=8)], right=_plain_mlp, look=look)
-        yield Case("in how it shares the work", [*arrays, _mesh(model=8)], means.cut_by_model)
+        yield Case("in how it shares the work", [*arrays, _mesh(model=8)], workings.cut_by_model)
         look = 'It is right on 8 devices in a row, so look at how it counts those along "model".'
         args = [*arrays, _mesh(data=2, model=4)]
         yield Case("on a mesh of 2 by 4", args, probes.jitted, right=_plain_mlp, look=look)
-        yield Case("in how it shares the work on a mesh of 2 by 4", args, means.cut_by_model)
+        yield Case("in how it shares the work on a mesh of 2 by 4", args, workings.cut_by_model)
 
     def fsdp_gradient(self) -> Iterator[Case]:
         W = {"wte.weight": self.normal(24, 24), "ln_f.bias": self.normal(24)}
         args = [W, *self.rng.integers(24, size=(2, 16, 3), dtype=np.int32), _loss]
         look = 'Each result should be a mean along "data".'
         yield Case("", [*args, _mesh(data=8)], right=_on_one_device, look=look)
-        yield Case("in how it shares the work", [*args, _mesh(data=8)], means.stays_cut)
+        yield Case("in how it shares the work", [*args, _mesh(data=8)], workings.stays_cut)
         look = 'It is right on 8 devices in a row, so look at how it counts those along "data".'
         args = [*args, _mesh(data=4, model=2)]
         yield Case("on a mesh of 4 by 2", args, probes.jitted, right=_on_one_device, look=look)
