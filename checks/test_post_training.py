@@ -39,7 +39,9 @@ def test_dpo_is_pytorchs():
     X_2bt, Y_2bt = ids_2bt[..., :-1], np.where(is_answer_2bt, ids_2bt[..., 1:], -1)
     batch = X_2bt[0], Y_2bt[0], X_2bt[1], Y_2bt[1], reference_b
     how = ONE_LAYER, jt.Recipe(accumulate=2), mesh_of(4), PAGE["dpo"]
-    value, grads = raw_gradients(jt.init_state(W), batch, *how)
+    shortcuts = jt.try_shortcuts(jt.init_state(W), batch, *how)
+    assert shortcuts.cut and shortcuts.by_rows
+    value, grads = raw_gradients(jt.init_state(W), batch, *how, shortcuts)
     close(value["loss"], expected.item())
     for path, weight in model.transformer.named_parameters():
         close(grads[path], weight.grad.numpy())
