@@ -165,8 +165,8 @@ WRONG = [
         look="All three should be the same. If only the compiled one is off, what does the "
         "function read that is not one of its arguments?",
         cause="`update` reads the global `steps_done`. Leave the count to `state.step`.",
-        moral="jit runs Python once, and freezes each global as it was then. So every step had the "
-        "first rate of the warm-up. A test of the rate at a later step would have caught it.",
+        moral="jit runs Python once, and freezes each global as it was then. So every step had an "
+        "early rate of the warm-up. A test of the rate at a later step would have caught it.",
     ),
     Bug(
         symptom="Training and the sample look healthy, but val_loss jumps about, far above the "
