@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 import shutil
 import sys
@@ -140,6 +141,21 @@ def test_the_gradient_by_hand_is_jaxs():
     jax.tree.map(test_transformer.close, found, right)
 
 
+BY_JOINED_BYTES = """
+def by_joined_bytes(text, merges):
+    spellings = [bytes([byte]) for byte in range(256)]
+    for left, right in merges:
+        spellings.append(spellings[left] + spellings[right])
+    ids = {spelling: spellings.index(spelling) for spelling in spellings}
+    result, pairs = [], lambda parts: enumerate(pairwise(parts))
+    for word in words(text):
+        parts = [bytes([byte]) for byte in word.encode()]
+        while known := [(ids[a + b], i) for i, (a, b) in pairs(parts) if a + b in ids]:
+            i = min(known)[1]
+            parts[i : i + 2] = [parts[i] + parts[i + 1]]
+        result += [ids[part] for part in parts]
+    return result
+"""
 OTHER_WAYS = [
     ("gelu", "return X * jax.nn.sigmoid(2 * np.sqrt(2 / np.pi) * (X + 0.044715 * X * X * X))"),
     (
@@ -200,6 +216,12 @@ OTHER_WAYS = [
         "f = jax.shard_map(f, mesh=mesh, in_specs=(WHOLE, ROWS, ROWS), out_specs=WHOLE); "
         "return jax.value_and_grad(f)(variables, X_bt, Y_bt)",
     ),
+    (
+        "step_flops",  # the usual estimate, which counts the biases and the norms too
+        "N, D, T = config.n_layer, config.n_embd, config.n_ctx; "
+        "return 6.0 * rows * T * (N * (12 * D * D + 13 * D + 2 * T * D) + config.n_vocab * D)",
+    ),
+    ("encode", "return by_joined_bytes(text, merges)" + BY_JOINED_BYTES),
 ]
 
 
@@ -211,6 +233,11 @@ def test_other_ways_to_write_it_are_all_right(name, body, said):
 def test_a_step_that_donates_its_state_is_all_right(said):
     source = edited("jitted_step", '"recipe"))', '"recipe"), donate_argnames="state")')
     assert said(source, "jitted_step").endswith("1 of 1 right")
+
+
+def test_a_kernel_that_divides_a_traced_integer_is_all_right(said):
+    source = edited("flash_kernel", "0, i + 1,", "0, (i * size + size) // size,")
+    assert said(source, "flash_kernel").endswith("1 of 1 right")
 
 
 SLIPS = [(name, slip) for name, exercise in EXERCISES.items() for slip in exercise.slips()]
@@ -483,6 +510,29 @@ UNLISTED = [  # no slip has these: an exercise, its edits, and a part of what is
         "hide by position, and not by value",
     ),
     ("attention", [MASK, "scores_bhts + (1 - jnp.tri(T)) * -jnp.inf"], "as 0 * -inf"),
+    ("step_flops", ["2 * 2 * T * D", "2 * (T + 1.0) * D"], "halved for the causal mask"),
+    ("step_flops", ["2 * 2 * T * D", "4 * T * D * 7 / config.n_layer"], "config = Config(n_"),
+    ("step_bytes", ["config.n_layer * layer", "5 * layer"], "for a fixed number"),
+    (
+        "learn_merges",  # it never counts a new id beside itself
+        ["counts[pair] += times[word]", "counts[pair] += times[word] * (pair != (256, 256))"],
+        "with the new id beside itself too",
+    ),
+    ("learn_merges", ["len(merges) < count", "len(merges) < min(count, 3)"], "for another text"),
+    (
+        "flash_kernel",
+        ["K_ref[pl.ds(j * size, size), :]", "jax.lax.dynamic_slice_in_dim(K_ref, j * size, size)"],
+        "A Ref is a place in memory",
+    ),
+    (
+        "flash_kernel",
+        ["    B, H", "    from jax.experimental.pallas.ops.gpu.attention import nothing; B, H"],
+        "one of JAX's ready-made kernels",
+    ),
+    ("parallel_mlp", ['(None, "model")', '("model")'], "cut in both of its arrays, or in neither"),
+    ("scanned_blocks", ["carried_btd), None", "carried_btd)"], "write `return carry, None`"),
+    ("accumulated_gradient", ["results), None", "results)"], "only a carry that is a pair"),
+    ("per_example_gradients", ["X_t[None]", "X_t.unsqueeze(0)"], "That method is PyTorch's"),
 ]
 
 
@@ -627,6 +677,22 @@ def test_the_right_numbers_by_the_wrong_means_are_an_error(source, name, why, sa
     assert why in said(source, name)
 
 
+def test_several_merges_for_one_count_are_wrong(said):
+    body = (
+        "counts = Counter(pair for word in words(text) for pair in pairwise(word.encode())); "
+        "return sorted(counts, key=lambda pair: (-counts[pair], pair))[:count]"
+    )
+    assert "learn_merges is wrong" in said(answering("learn_merges", body), "learn_merges")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kB on Linux")
+def test_counting_the_flops_of_a_long_context_takes_less_than_a_gigabyte():
+    shutil.copy(FOLDER / "stage_6_chip/answers.py", "mine.py")
+    process = start(FOLDER / "check.py", "mine.py step_flops")
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0 and usage.ru_maxrss < 1e6
+
+
 def test_a_loop_that_never_ends_is_found(said):
     assert "It does not end" in said(edited("merge", "i += 1", "merged.pop()"), "merge")
 
@@ -748,6 +814,10 @@ def test_stage_6_ends_with_openais_weights_less_memory_and_an_estimate():
     assert blocks(PAGE, "text")[1] in output
     T, plain, flash = np.float64(re.findall(r"(?m)^ +(\d+) +(\d+) +(\d+)$", output)).T
     assert (plain >= 12 * T * T * 4 / 1e6 - 1).all() and flash[-1] < plain[-1] / 10
+    rows = re.findall(r"(?m)(?:device|parallelism|FSDP) ([\d. ]+) (\(.*?\)) of", output)
+    losses = np.float64([numbers.split() for numbers, _ in rows])
+    assert abs(losses - losses[0]).max() < 2e-4 and losses[0, -1] < 0.9 * losses[0, 0]
+    assert [share for _, share in rows] == ["(768, 3072)", "(768, 384)", "(96, 3072)"]
     peak, roofline, measured = map(int, re.findall(r"(\d+),000  ", output))
     assert peak == pytest.approx(4 * 123e12 / 854e6 / 1000, 0.01) and peak > roofline > measured
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_transformer import Config
+
 from .probes import ARRAYS, Facts, Words
 
 _NUMBERS = *ARRAYS, int, float
@@ -102,8 +104,8 @@ def _parts(name: str, axes: str, yours: Any, right: Any, tolerance: float) -> It
     elif isinstance(right, str | list) and type(yours) is type(right):
         yield _of_sequences(name, yours, right)
     elif isinstance(right, _NUMBERS) and isinstance(yours, (*_NUMBERS, list)):
-        if type(right) is float and isinstance(yours, int | np.integer):
-            yours = float(yours)
+        if type(right) in (int, float) and isinstance(yours, int | float | np.integer):
+            yours, right = float(yours), float(right)
         yield _of_arrays(name, axes, np.asarray(yours), np.asarray(right), tolerance)
     else:
         problem = f"{name} is {_kind(yours)}, and should be {_kind(right)}."
@@ -164,6 +166,9 @@ def inputs(title: str, values: dict[str, Any]) -> str:
         if isinstance(value, np.ndarray):
             value = np.array2string(value + 0, separator=", ", formatter={"all": "{:.4g}".format})
             lines.append(f"{name} = " + re.sub(r"\s+", " ", value))
+        elif isinstance(value, Config):
+            sizes = (f"{field}={n}" for field, n in vars(value).items() if field.startswith("n_"))
+            lines.append(f"{name} = Config({', '.join(sizes)})")
         else:
             lines.append(f"{name} = {value!r}")
     if not 0 < len("".join(lines)) < 700:

@@ -3,12 +3,28 @@
 import re
 import textwrap
 import traceback
+from pathlib import Path
 
 from .course import HOME
 from .probes import Mistake
 
-# A pattern of the error's type and message, and then the learner's line -> what it means.
+# A pattern -> what it means. The first that fits is said. A pattern is matched against three lines:
+#     the error's type and message
+#     @ the learner's line
+#     the sizes of this case, and the folders that the error came through
 _MEANINGS = {
+    r"pallas[./]ops": (
+        "This is one of JAX's ready-made kernels, and those for GPUs do not run on a TPU. Write "
+        "your own, with pl.pallas_call."
+    ),
+    r"has no attribute '?(unsqueeze|permute|masked_fill|contiguous|dim|numel|detach|softmax)\b": (
+        "That method is PyTorch's, and JAX's arrays have NumPy's. A new axis is `A[:, None]`, "
+        "another order of axes is `A.transpose(...)`, and a mask is `jnp.where`."
+    ),
+    r"pass a Ref|Ref.* (is not a valid JAX type|requires ndarray)|got .*Ref.* at position": (
+        "A Ref is a place in memory, and not an array. Read all of it with `X_ref[...]`, or some "
+        "rows with `X_ref[pl.ds(start, size), :]`."
+    ),
     "^TracerArrayConversionError": (
         "NumPy got one of JAX's tracers, which stand in for arrays under jit, grad, vmap and scan. "
         "Use jnp here, and not np; to index a NumPy array with a tracer, first make it a jnp one."
@@ -97,10 +113,12 @@ _MEANINGS = {
     # scan, vmap, custom_vjp and Pallas
     r"carry input and carry output|body_fun output and input": (
         "The carry must keep its structure, shapes and dtypes from one turn of the loop to the "
-        "next. Compare its first value with what the body returns."
+        "next. Compare its first value with what the body returns. A scan's body returns "
+        "`carry, None`: if it returns only a carry that is a pair, the first half is taken for it."
     ),
     r"scan body output must be a pair": (
-        "The body of a scan returns a pair: the carry, and an output."
+        "The body of a scan returns a pair, the carry and an output, and yours returns one thing. "
+        "If it has no output, write `return carry, None`."
     ),
     r"scan got value": "All that a scan loops over must have a first axis, of one length.",
     r"vmap (got inconsistent|was requested|in_axes)": (
@@ -133,6 +151,12 @@ _MEANINGS = {
         "The kernel runs when it is interpreted, but uses an operation that a TPU's kernels lack."
     ),
     # Shapes
+    r"(dot_general|matmul|contracting).*\n(@.*\n)?.*number of devices": (
+        "The two arrays of a product do not fit. Inside shard_map, a device has only its share of "
+        "an axis that is cut. So the axis that a product sums over must be cut in both of its "
+        "arrays, or in neither. PartitionSpec(name) cuts the first axis, and "
+        "PartitionSpec(None, name) the second."
+    ),
     r"[Ii]ncompatible shapes.*\n(@.*\n)?.*number of devices": (
         "Two arrays meet whose shapes do not fit. Inside shard_map, a device has only its share of "
         "an array that is cut. So use the inner function's own arguments, and their shapes."
@@ -162,7 +186,7 @@ _MEANINGS = {
         "An index or an axis lies outside its array or list. Print the shape or length at "
         "this line."
     ),
-    r"to unpack|cannot unpack|iteration over a 0-d": (
+    r"values to unpack|cannot unpack|iteration over a 0-d": (
         "The names left of the = are not as many as the things right of it."
     ),
     r"operand type.*'(dict|tuple)'|got <class 'dict'>|'dict' object has no attribute": (
@@ -206,10 +230,13 @@ def explain_error(error: BaseException, path: str, sizes: dict[str, int] | None 
     frames = own_frames(error, path)[-3:]
     text = " ".join(f"{type(error).__name__}: {error}".split())
     text += f"\n@ {frames[-1].line}" if frames else ""
-    text += f"\n{sizes}"
+    everywhere = traceback.extract_tb(error.__traceback__)
+    text += f"\n{sizes} {[Path(frame.filename).parent.as_posix() for frame in everywhere]}"
     meaning = next((words for pattern, words in _MEANINGS.items() if re.search(pattern, text)), "")
-    if sizes and re.search("shape|dimension|[Ss]ize", text):
+    if sizes and re.search("shape|dimension|[Ss]ize", str(error)):
         meaning += f" Here {', '.join(f'{letter} is {n}' for letter, n in sizes.items())}."
     lines = [f"{path}, line {at.lineno}, in {at.name}:\n    {at.line}" for at in frames]
+    if not str(error) and everywhere[-1].filename != path:  # such as an `assert` inside JAX
+        lines.append(f"which fails inside {everywhere[-1].name}, at:\n    {everywhere[-1].line}")
     details = "\n".join([*lines, _message(error)])
     return "\n\n".join(filter(None, [textwrap.fill(meaning.strip(), 96), details]))

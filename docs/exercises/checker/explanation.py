@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from jax_transformer import Config
+
 from . import dependence, probes, slips, steps
 from .differences import Part, inputs, numbers
 from .failure import Failure, Inconclusive, attempt, quickly, right_result
@@ -21,7 +23,7 @@ from .findings import Finding, Kind, in_words
 from .relations import relation
 
 STRICT = False  # the tests set it, so that a bug in a diagnosis raises
-_PRINTABLE = np.ndarray, np.generic, int, float, str, list
+_PRINTABLE = np.ndarray, np.generic, int, float, str, list, Config
 
 
 def _group(part: Part) -> str:

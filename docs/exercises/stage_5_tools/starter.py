@@ -56,7 +56,10 @@ def per_example_gradients(
     `jax.vmap(f, in_axes=(...))` makes a function that acts as if it called f on each index of its
     arguments' first axis, and stacked the results. in_axes has an entry for each argument: 0 to go
     along its first axis, or None to pass it whole. So f sees one row, with no axis b, while
-    `loss_fn` takes only batches. Use no loop. Every row has a target.
+    `loss_fn` takes only batches. Every row has a target.
+
+    Use no loop, not even a scan. Twice the rows may take only twice the memory. That rules out
+    `jax.jacrev` of all the rows' losses, which goes back through the whole batch for each row.
     """
     raise NotImplementedError
 
@@ -69,6 +72,7 @@ def accumulated_gradient(
     That saves memory, if only one part's activations and gradient exist at a time. Every target
     counts alike, and the parts have unequal numbers of them. Some have none: `loss_fn` then
     divides 0 by 0, so its value and its gradient may be NaN. The whole batch has at least one.
+    Use a scan, and make no array of floats that grows with n.
 
     `carry, ys = jax.lax.scan(f, carry, xs)` does this, and then stacks the ys:
 
@@ -114,7 +118,8 @@ def scanned_sample(
 
     `logits_fn(ids_s)` takes a text from its start, of any length, and gives logits_sv. Row i is for
     the token after ids_s[i], and depends on no later id. Shapes cannot change within a scan, so
-    carry a text that has its full length from the start, and fill it in. `tokens` is a Python int.
+    carry a text that has its full length from the start, and fill it in. `tokens` is a Python int,
+    and the jaxpr must not grow with it.
 
     `jax.random.categorical(key, logits_v)` draws an id from softmax(logits). The same key gives
     the same draw, so each token needs its own: `jax.random.split(key, n)` makes an array of n.

@@ -17,9 +17,8 @@ def _does_not_grow(function: Function, few: Any, many: Any, things: str, tool: s
     insist(
         long < short + 5,
         f"The numbers are right, but with more {things} its program grows from {short} "
-        "operations to "
-        f"{long}. A loop in Python, or a scan with `unroll`, leaves a copy for each turn, and all "
-        f"are compiled. Put {tool} in the place of every such loop.",
+        f"operations to {long}. A loop in Python, or a scan with `unroll`, leaves a copy for each "
+        f"turn, and all are compiled. Put {tool} in the place of every such loop.",
     )
     return both
 
@@ -109,8 +108,7 @@ def with_no_choice(sample: Function, logits_fn: Function, prompt_t: Any, n: int,
     insist(
         max(lengths) >= len(prompt_t) + n - 1,
         f"logits_fn is never given more than {max(lengths)} ids, and needs the text from its "
-        "start. "
-        "Carry one that has room for the prompt and all the new ids.",
+        "start. Carry one that has room for the prompt and all the new ids.",
     )
     insist(
         np.array_equal(one, other),
@@ -148,8 +146,7 @@ def at_random(sample: Function, logits_fn: Function, prompt_t: Any, n: int, key:
         insist(
             False,
             f"With the same logits, the new tokens {one} and {other} always come out the same: "
-            "they "
-            "are drawn with the same key. Look at which key each turn of the scan gets.",
+            "they are drawn with the same key. Look at which key each turn of the scan gets.",
         )
     insist(
         (ids_bn == jitted(many, jax.random.split(key, 4000))).all(),

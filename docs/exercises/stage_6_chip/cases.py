@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 import jax_transformer as jt
 from jax_transformer import Config, Context, Variables
 
-from . import workings
+from . import answers, workings
 from .answers import Chip
 
 STAGES = {
@@ -32,6 +32,7 @@ STAGES = {
         },
     )
 }
+_WHICH_SIZES = "Other models are right, so look at which sizes it uses, and for a fixed number."
 
 
 def _lowered_step(config: Config, rows: int) -> Any:
@@ -90,37 +91,53 @@ class Cases:
     def normal(self, *shape: int) -> np.ndarray:
         return self.rng.normal(0, 1.2, shape).round(1).astype(np.float32)
 
+    def _models(self, unit: int) -> list[list[Any]]:
+        """Random ones, from the smallest. Their widths and lengths are multiples of `unit`."""
+        found = []
+        for _ in range(200):
+            layers, heads, rows = self.rng.integers(1, 10, 3).tolist()
+            width, length, tokens = (unit * self.rng.integers(1, 30, 3)).tolist()
+            config = Config(
+                n_layer=layers, n_head=heads, n_embd=heads * width, n_ctx=length, n_vocab=tokens
+            )
+            found.append([config, rows])
+        return sorted(found, key=lambda args: answers.step_bytes(*args))
+
     def step_flops(self) -> Iterator[Case]:
-        """In each model, one more kind of product counts."""
+        """In each model, one more kind of product counts. No size is another, or 2, 3, 4 or 12."""
         case = partial(Case, tolerance=0.02, right=compilers_flops)
-        wide = Config(n_layer=2, n_embd=8192, n_head=4, n_ctx=16, n_vocab=8)
-        known = {"the FLOPs of a step for each FLOP of its forward pass": 3.0, "n_ctx": 16}
+        wide = Config(n_layer=5, n_embd=8960, n_head=7, n_ctx=19, n_vocab=11)
+        known = {"the FLOPs of a step for each FLOP of its forward pass": 3.0}
+        known |= {"n_layer": 5, "n_head": 7, "n_ctx": 19}
         look = (
             "Here nearly all the work is in the layers' four matrices, so look at their count, "
             "and at any other term in which d is squared."
         )
         yield case("for a wide model", [wide, 500], look=look, known=known)
-        words = Config(n_layer=1, n_embd=1024, n_head=4, n_ctx=16, n_vocab=50_000)
+        words = Config(n_layer=7, n_embd=1280, n_head=5, n_ctx=17, n_vocab=500_000)
         look = "The layers' matrices are right, so look at the product that gives the logits."
-        yield case("for a large vocabulary", [words, 500], look=look)
-        long = Config(n_layer=2, n_embd=1024, n_head=4, n_ctx=16_384, n_vocab=8)
+        yield case("for a large vocabulary", [words, 300], look=look)
+        long = Config(n_layer=7, n_embd=1280, n_head=5, n_ctx=16_384, n_vocab=11)
         look = (
             "Short contexts are right, so look at attention's two products, in all heads and "
             "layers. The table of positions is in no product."
         )
-        yield case("for a long context", [long, 3], look=look)
+        yield case("for a long context", [long, 13], look=look)
+        for args in self._models(unit=256):
+            yield Case("for another model", args, tolerance=0.02, look=_WHICH_SIZES)
 
     def step_bytes(self) -> Iterator[Case]:
-        case = partial(Case, tolerance=5e-4, right=compilers_bytes)
-        config = Config(n_layer=2, n_embd=6, n_head=2, n_ctx=7, n_vocab=13)
+        case = partial(Case, tolerance=1e-4)
+        config = Config(n_layer=5, n_embd=14, n_head=7, n_ctx=11, n_vocab=17)
         look = (
             f"This model has {sum(map(np.prod, jt.variable_shapes(config).values())):,} weights, "
             "with biases and norms. Compare your count of them, and then look at what you "
             "multiply it by, and at the batch's two arrays."
         )
-        yield case("", [config, 5], look=look, known={"the bytes of a number": 4})
-        config = Config(n_layer=1, n_embd=10, n_head=1, n_ctx=11, n_vocab=3)
-        yield case("for another model", [config, 300], look="Look at which sizes it uses.")
+        known: dict[str, float] = {"the bytes of a number": 4}
+        yield case("", [config, 19], right=compilers_bytes, look=look, known=known)
+        for args in self._models(unit=1):
+            yield case("for another model", args, look=_WHICH_SIZES)
 
     def product_seconds(self) -> Iterator[Case]:
         v5e, v3 = Chip(197e12, 819e9), Chip(123e12, 900e9)
@@ -133,6 +150,9 @@ class Cases:
         yield Case("for a short axis k", [1000, 64, 3000, v3], look=look)
         look = "It is right for a v5e, so look for a number that is written out."
         yield Case("near another chip's ridge", [200, 4096, 4096, v3], look=look)
+        look = "Look at which of m, k and n each term has, and at how it rounds."
+        for sizes in sorted((2 ** self.rng.uniform(0, 13, (200, 3))).astype(int).tolist(), key=sum):
+            yield Case("for other sizes", [*sizes, Chip(275e12, 1200e9)], look=look)
 
     def _attention(self, *more: Any) -> Iterator[Case]:
         B, H, T, K, size = (1, 1, 4, 2, 2) if self.tiny else (2, 3, 24, 5, 8)

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 import jax_transformer as jt
-from jax_transformer import Config, Context
+from jax_transformer import Config, Context, Variables
 
 GPT2 = Config(n_vocab=50257, n_ctx=1024, n_embd=768, n_head=12, n_layer=12)
 
@@ -43,6 +44,39 @@ def memory(mine: Any) -> None:
     print("The saving needs fori_loop or scan: a compiler may run a Python loop's turns together.")
 
 
+def shared_work(mine: Any) -> None:
+    """Train one MLP of GPT-2's width to give back its input's sign, on one device and on eight."""
+    rng = np.random.default_rng(0)
+    D, F = GPT2.n_embd, 4 * GPT2.n_embd
+    shapes = {"up": (D, F), "down": (F, D), "bias": (D,)}
+    start = {name: rng.normal(0, 0.02, shape).astype("f") for name, shape in shapes.items()}
+    X_btd = rng.normal(size=(8, 16, D)).astype("f")
+    by_model, by_data = Mesh(jax.devices(), "model"), Mesh(jax.devices(), "data")
+
+    def plain_loss(W: Variables, X_btd: Array, Y_btd: Array) -> Array:
+        result_btd = jt.gelu(X_btd @ W["up"]) @ W["down"] + W["bias"]
+        return ((result_btd - Y_btd) ** 2).mean()
+
+    def parallel_loss(W: Variables, X_btd: Array, Y_btd: Array) -> Array:
+        result_btd = mine.parallel_mlp(X_btd, W["up"], W["down"], W["bias"], by_model)
+        return ((result_btd - Y_btd) ** 2).mean()
+
+    ways = {
+        "one device": jax.value_and_grad(plain_loss),
+        "your tensor parallelism": jax.value_and_grad(parallel_loss),
+        "your FSDP": lambda *args: mine.fsdp_gradient(*args, plain_loss, by_data),
+    }
+    print("\nAn MLP's first four losses, and one device's share of the gradient of `up`")
+    for title, way in ways.items():
+        gradient, W, losses = jax.jit(way), start, []
+        for _ in range(4):
+            loss, grads = gradient(W, X_btd, np.sign(X_btd))
+            W = {name: np.asarray(W[name] - 2 * grads[name]) for name in W}
+            losses.append(f"{loss:.4f}")
+        share = grads["up"].addressable_shards[0].data.shape
+        print(f"{title:>23}", *losses, f" {share} of {(D, F)}", flush=True)
+
+
 def estimate(mine: Any) -> None:
     print("\nA v3-8 is four older chips, each with 123 TFLOP/s and 900 GB/s, shared by two cores.")
     core, rows = mine.Chip(flops=123e12 / 2, bandwidth=900e9 / 2), 8
@@ -69,6 +103,7 @@ def estimate(mine: Any) -> None:
 def chip(mine: Any) -> None:
     speak(mine)
     memory(mine)
+    shared_work(mine)
     estimate(mine)
 
 

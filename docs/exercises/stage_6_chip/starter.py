@@ -68,7 +68,7 @@ def step_flops(config: Config, rows: int) -> int:
     each row: queries by keys, and probabilities by values. Count them whole, although the causal
     mask hides half. For each product, the backward pass has two as large: one for each factor.
 
-    It is right if it is within 2% of the compiler's count, `lower(...).cost_analysis()`.
+    It may be off by 2%. The checker asks the compiler for its count: `lower(...).cost_analysis()`.
     """
     raise NotImplementedError
 
@@ -104,7 +104,8 @@ def flash_attention(Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, size: int) -> A
 
     The result, of shape (b, h, t, k), is softmax(scores) @ V. The score of query t for key s is
     their dot product divided by sqrt(k), or -inf if s > t. Never make an array of all queries by
-    all keys, not even a mask. Instead, go through the keys, and keep three things for each query:
+    all keys, not even a mask. Instead, go through the blocks of keys. Use up each block's scores
+    before you make the next, and keep only three things for each query:
 
         top     its largest score so far
         total   the sum of exp(score - top) so far
@@ -122,7 +123,11 @@ def flash_attention(Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, size: int) -> A
 
 
 def flash_kernel(Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, size: int, interpret: bool) -> Array:
-    """The same, in float32, as a Pallas kernel that takes `size` queries and keys at a time.
+    """The same, as a Pallas kernel that takes `size` queries and keys at a time.
+
+    Write your own, with every product and exp inside it, and pass `interpret` on. All its arrays
+    are float32. A CPU multiplies them as they are. A TPU first rounds both factors to bfloat16,
+    unless the product is given `precision="highest"`, which you need not do.
 
     This kernel doubles an array of shape (b, t, k), with 8 positions of one row at a time:
 
@@ -171,9 +176,10 @@ def flash_kernel(Q_bhtk: Array, K_bhsk: Array, V_bhsk: Array, size: int, interpr
 def parallel_mlp(X_btd: Array, up_df: Array, down_fd: Array, bias_d: Array, mesh: Mesh) -> Array:
     """gelu(X @ up) @ down + bias, with the weights cut along the mesh's axis "model".
 
-    This is tensor parallelism. Each device is given only its share of both matrices, and there is
-    just one sum across devices. `gelu` needs finished numbers, which decides the axis to cut. Every
-    device ends with the whole result. The mesh may have other axes: cut nothing along them.
+    This is tensor parallelism. Each device is given only its share of both matrices, and does only
+    its share of the multiplying. Devices exchange nothing but one sum. `gelu` needs finished
+    numbers, which decides the axis to cut. Every device ends with the whole result. The mesh may
+    have other axes: cut nothing along them.
 
     Use `shard_map`. Or say where arrays lie, and leave the sum to the compiler:
     `A = jax.lax.with_sharding_constraint(A, NamedSharding(mesh, spec))`.

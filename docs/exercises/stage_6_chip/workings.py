@@ -1,8 +1,10 @@
 """Probes for what these exercises must do, beyond giving the right numbers."""
 
+import inspect
 import math
 import re
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -35,8 +37,7 @@ def in_blocks(attention: Function, Q: Any, K: Any, V: Any, size: int, *more: Any
         max(programs.largest(program, of_floats=False), *sizes) < T * T,
         f"The numbers are right, but for {T} positions it makes an array of at least {T} by {T}. "
         "That is the memory which flash attention is there to save. Make the mask, like the "
-        "scores, "
-        "for one block of keys at a time.",
+        "scores, for one block of keys at a time.",
     )
     insist(
         programs.peak(program) < B * H * T * T / 2,
@@ -72,9 +73,33 @@ def in_a_kernel(attention: Function, *args: Any) -> None:
     )
 
 
+def _as_if_on_a_v5e() -> AbstractContextManager:
+    """Newer versions of JAX ask which chip it is, to lower some operations, such as `//`."""
+    device = getattr(jax.sharding, "AbstractDevice", None)
+    if device is None:
+        return nullcontext()
+    facts = {"device_kind": "TPU v5e", "num_cores": 1, "platform": "tpu"}
+    chip = device(**{name: facts[name] for name in inspect.signature(device).parameters})
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip))
+
+
 def lowered_for_a_tpu(attention: Function, *args: Any) -> None:
     call, arrays = of_arrays(attention, args)
-    lowered = jax.jit(call).trace(arrays).lower(lowering_platforms=("tpu",))
+    with _as_if_on_a_v5e():
+        traced = jax.jit(call).trace(arrays)
+        try:
+            lowered = traced.lower(lowering_platforms=("tpu",))
+        except NotImplementedError as error:  # it comes from no line of the learner's
+            path = inspect.unwrap(attention).__code__.co_filename
+            for equation in programs.equations(traced.jaxpr.jaxpr):
+                name = equation.primitive.name
+                insist(
+                    not re.search(rf"Unimplemented primitive.*: {name}\.", str(error)),
+                    f"It runs when it is interpreted, but {programs.place_of(equation, path)} "
+                    f"uses `{name}`, which a TPU's kernels lack in this version of JAX. To take "
+                    "some rows, index the Ref itself: `K_ref[pl.ds(start, size), :]`.",
+                )
+            raise
     insist(
         "tpu_custom_call" in lowered.as_text(),
         "Even with interpret=False, the kernel is only interpreted. Pass `interpret` on.",
@@ -92,17 +117,15 @@ def cut_by_model(
     insist(
         share < 1.5 / mesh.shape["model"],
         f"The numbers are right, but each of {mesh.shape['model']} devices does "
-        f"{min(share, 1):.0%} "
-        "of the multiplying. Cut both matrices along the axis f, and let a device use only "
-        "its share.",
+        f"{min(share, 1):.0%} of the multiplying. Cut both matrices along the axis f, and let a "
+        "device use only its share.",
     )
     for manual in programs.equations(jax.make_jaxpr(call)(arrays).jaxpr, "shard_map"):
         (inner,) = programs.inner_programs(manual)
         insist(
             not {up_df.shape, down_fd.shape} & {given.aval.shape for given in inner.invars},
             "The numbers are right, but each device is given a whole matrix, so no memory is "
-            "saved. "
-            "Let in_specs cut both.",
+            "saved. Let in_specs cut both.",
         )
     kinds = "all-reduce|reduce-scatter|all-gather|all-to-all|collective-permute"
     found = re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text())

@@ -1,5 +1,6 @@
 """The exercises of stage 7, and the inputs on which each is tried."""
 
+import random
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +20,12 @@ STAGES = {
 _TEXT = (
     "She sells sea shells; the shells she sells\n\n  are surely 1000 seashells... Señor's 海, 海 🐚"
 )
+_LENGTHS = sorted([*range(2, 17)] * 20)
 _BYTES = "ASCII is right, so look at how text becomes ids: a token is a byte, and not a character."
+_AFTER_A_MERGE = (
+    "Look at the counts after a merge. They must be those of the words as they are now, with the "
+    "new id beside itself too. Each count chooses only one merge, and ties go by the ids."
+)
 
 
 def _in_time(function: probes.Function, *args: Any) -> Any:
@@ -56,10 +62,23 @@ Case = partial(course.Case, probe=_in_time)
 
 
 class Cases:
-    """Each case adds one thing to those before it, so the first that fails shows the cause."""
+    """Each case adds one thing to those before it, so the first that fails shows the cause.
+
+    Random ones follow, from the shortest. With few letters, pairs often tie, overlap and repeat.
+    """
 
     def __init__(self, tiny: bool) -> None:
         self.merges = answers.learn_merges(_TEXT, 40)
+        self.random = random.Random(0)
+
+    def _text(self, length: int) -> str:
+        letters = self.random.choice(["ab", "aab", "abc", "aab ", "aabc. ", "aé海 \n"])
+        return "".join(self.random.choices(letters, k=length))
+
+    def _texts_and_merges(self) -> Iterator[tuple[str, list[answers.Pair]]]:
+        for length in _LENGTHS:
+            text = self._text(3 * length)
+            yield text[:length], answers.learn_merges(text[length:], self.random.randint(1, 8))
 
     def merge(self) -> Iterator[course.Case]:
         for when, ids, pair, look in [
@@ -104,6 +123,9 @@ class Cases:
         look = "Small ids are right. Compare ids with ==, and do not treat them as bytes."
         yield Case("for large ids", [[1, int("700"), 1], (700, 1), 800], look=look)
         yield course.Case("", [[5, 6], (1, 2), 256], _new_list)
+        for length in _LENGTHS:
+            left, right, *ids = self.random.choices([0, 1, 256], k=length)
+            yield Case("for other ids", [ids, (left, right), 257])
 
     def learn_merges(self) -> Iterator[course.Case]:
         for when, text, count, look in [
@@ -157,17 +179,17 @@ class Cases:
             ("for no text", "", 2, "It should stop when no pair is left."),
             ("for several lines", "a\n\n\n\nbc", 1, "Call `words` once, on the whole text."),
             ("beyond ASCII", "é海é", 2, _BYTES),
-            (
-                "for a longer text",
-                _TEXT,
-                40,
-                "Short texts are right, so look at what a merge changes in the counts, and at "
-                "ties between new ids.",
-            ),
+            ("where new ids meet", "abab", 3, _AFTER_A_MERGE),
+            ("where a new pair is the commonest", "aaaaaaaa.xy", 2, _AFTER_A_MERGE),
         ]:
             yield Case(when, [text, count], look=look)
+        for length in _LENGTHS:
+            args = [self._text(length), self.random.randint(1, 6)]
+            yield Case("for another text", args, look=_AFTER_A_MERGE)
+        yield Case("for a longer text", [_TEXT, 40], look=_AFTER_A_MERGE)
 
     def encode(self) -> Iterator[course.Case]:
+        """Each list of merges is one that learning can give."""
         a, b, c, d = b"abcd"
         for when, text, merges, look in [
             ("with no merges", "a bc", [], "The ids should be the bytes, in one flat list."),
@@ -197,14 +219,14 @@ class Cases:
             ),
             (
                 "where merges compete",
-                "abc",
-                [(b, c), (a, b), (257, c)],
+                "abcd",
+                [(c, d), (a, b), (257, c)],
                 "Follow the ranks, even if a longer token would fit.",
             ),
             (
                 "for several words",
-                "a.b a",
-                [(a, 46), (b, 32), (32, a)],
+                "a  b",
+                [(32, 32)],
                 "No merge crosses from one of `words` into the next.",
             ),
             (
@@ -222,14 +244,12 @@ class Cases:
             ),
             ("for no text", "", [(a, b)], "It should give no ids."),
             ("beyond ASCII", "é海", [(195, 169)], _BYTES),
-            (
-                "for a longer text",
-                _TEXT[::-1] + _TEXT,
-                self.merges,
-                "Short texts are right, so look at what one word leaves behind for the next.",
-            ),
         ]:
             yield Case(when, [text, merges], look=look)
+        for text, merges in self._texts_and_merges():
+            yield Case("for another text", [text, merges], look="Work this one by hand.")
+        look = "Short texts are right, so look at what one word leaves behind for the next."
+        yield Case("for a longer text", [_TEXT[::-1] + _TEXT, self.merges], look=look)
 
     def decode(self) -> Iterator[course.Case]:
         a, b, c = b"abc"
@@ -267,6 +287,9 @@ class Cases:
             ),
             ("for half a character at the end", [a, 256], [(230, 181)], "That too becomes U+FFFD."),
             ("for no ids", [], [(a, b)], "It should give an empty text."),
-            ("for a longer text", answers.encode(_TEXT, self.merges), self.merges, ""),
         ]:
             yield Case(when, [ids, merges], look=look)
+        for text, merges in self._texts_and_merges():
+            known = [0, *text.encode(), *range(255, 256 + len(merges))]
+            yield Case("for other ids", [self.random.choices(known, k=len(text) // 2), merges])
+        yield Case("for a longer text", [answers.encode(_TEXT, self.merges), self.merges])
