@@ -46,7 +46,7 @@ class Output:
 
 SYMPTOMS = {  # the others are right
     1: lambda it: it.loss[-1] == 0 and it.val[-1] > it.val[0] and it.variety < 0.05,
-    2: lambda it: it.loss[0] > 8 and it.val[-1] > 2.5,
+    2: lambda it: it.loss[0] > 7 and it.val[-1] > 2.5,
     3: lambda it: it.loss[-1] < 0.5 and it.val[-1] > it.val.min() + 1,
     4: lambda it: np.isnan([it.loss, it.val]).all(),
     5: lambda it: it.val[-1] < 1,

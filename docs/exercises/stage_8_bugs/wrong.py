@@ -21,7 +21,7 @@ WRONG = [
         "`X_bt[:, 1:]` equals `Y_bt[:, :-1]` would have caught it.",
     ),
     Bug(
-        symptom="The loss starts above 8, and ends a little high. I suppose it needs more steps.",
+        symptom="The loss starts above 7, and ends a little high. I suppose it needs more steps.",
         fault=["mean + std * rng.standard", "mean + std**0.5 * rng.standard"],
         measure="A new model knows nothing, so its loss should be near that of guessing: the log "
         "of the vocabulary's size. A higher one means that it is sure of something. How large are "
