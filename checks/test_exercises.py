@@ -24,6 +24,7 @@ from checker import explanation  # noqa: E402
 from checker.course import EXERCISES, Slip, folder_of  # noqa: E402
 from stage_1_to_4 import answers  # noqa: E402
 from stage_1_to_4.backward import gradient_by_hand  # noqa: E402
+from stage_9_grad_and_jit import snippets  # noqa: E402
 
 explanation.STRICT = True
 PAGE = "docs/exercises/README.md"
@@ -245,7 +246,8 @@ SLIPS = [(name, slip) for name, exercise in EXERCISES.items() for slip in exerci
 
 @pytest.mark.parametrize("name, slip", SLIPS, ids=[f"{name}: {s.edits[0]}" for name, s in SLIPS])
 def test_each_slip_gets_its_own_sentence(name, slip, said):
-    assert said(edited(name, *slip.edits), name).endswith(f"{slip.sentence} 0 of 1 right")
+    output = said(edited(name, *slip.edits), name)
+    assert re.sub("The case is:.*(?=0 of 1)", "", output).endswith(f"{slip.sentence} 0 of 1 right")
 
 
 def test_a_slip_is_known_however_it_is_written(said):
@@ -827,6 +829,55 @@ def test_stage_7_ends_with_gpt2s_ids_and_fewer_bits():
     yours, theirs = re.findall(r"(?m)^(?:yours|GPT-2's): +(.*)", output)
     on_bytes, on_merges = map(float, re.findall(r"(?m)^ +\d+ +[\d.]+ +([\d.]+)$", output))
     assert yours == theirs and yours.startswith("[15496, 995, 0,") and on_merges < on_bytes < 3
+
+
+def test_stage_9_ends_with_jaxs_losses_a_jaxpr_and_one_print_for_each_shape():
+    output = ending(9)
+    assert_both_learn_alike(output)
+    assert re.search(r"d:\[2,4\] = tanh c.*d:f32\[2,4\] = tanh c", output, re.DOTALL)
+    assert re.findall(r"is called, with (.*)", output) == ["Tracer((2,))", "Tracer((3,))"]
+    assert "fast([3, 4]) is [6 8]" in output and "TypeError: a tracer has no numbers" in output
+    before, after = map(int, re.search(r"weights has (\d+).* leaves (\d+)", output).groups())
+    assert before / 2 < after < before
+
+
+def test_the_answer_for_grad_is_jaxs_and_pruning_keeps_its_numbers():
+    in_jax = {"np": np, "exp": jax.numpy.exp, "log": jax.numpy.log, "tanh": jax.numpy.tanh}
+    for lines, variables, shapes in list(snippets.random_functions(300))[::3]:
+        source = "\n    ".join(["def f(x, y):", *lines, f"return {variables[-1]}.sum()"])
+        in_numpy, args = dict(vars(snippets.starter)), snippets.Snippet("", "", shapes).arrays()
+        exec(source, in_jax), exec(source, in_numpy)
+        args, small = list(args.values()), snippets.answers
+        found = small.run(small.prune(small.trace(small.grad(in_numpy["f"]), args)), args)
+        right = jax.jit(jax.grad(in_jax["f"], (0, 1)))(*args)
+        for A, B in zip(found, right, strict=True):
+            np.testing.assert_allclose(A, B, rtol=1e-3, atol=1e-4, err_msg=source)
+
+
+def test_the_starter_of_stage_9_needs_only_numpy():
+    source = file_of("trace", "starter") + "import sys; assert 'jax' not in sys.modules"
+    Path("mine.py").write_text(source)
+    finish(start("mine.py", PYTHONPATH=""))
+
+
+def test_a_wrong_record_is_shown_beside_the_right_one_with_its_case(said):
+    output = said(
+        edited("trace", "op, operands))\n        return", "op, operands[::-1]))\n        return"),
+        "trace",
+    )
+    assert "c:[3] = multiply a b c:[3] = multiply b a" in output
+    assert "The case is: x = np.random.normal(size=(3,)) trace(lambda x: exp(x) * x, [x])" in output
+
+
+def test_an_error_in_the_given_code_shows_the_learners_line(said):
+    body = "G = np.asarray(G); return RIGHT(G, shape)"
+    source = (
+        file_of("trace", "starter")
+        + "from stage_9_grad_and_jit.answers import unbroadcast as RIGHT"
+    )
+    output = said(answering("unbroadcast", body, source), "unbroadcast")
+    assert "NumPy was given a tracer" in output and "G = np.asarray(G)" in output
+    assert "in __array__" not in output
 
 
 def test_the_pages_snippet_runs(capsys):

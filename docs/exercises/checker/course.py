@@ -28,6 +28,7 @@ class Case:
     look: str = ""  # where to look, if all the cases before this one were right
     right: Callable[..., Any] | None = None  # another source of the right result than the answer
     known: dict[str, float] = field(default_factory=dict)  # numbers that a result may be off by
+    shown: str = ""  # the case itself, for the end of an explanation
 
 
 class Slip(NamedTuple):
@@ -52,6 +53,10 @@ class Exercise:
     @property
     def answer(self) -> Callable[..., Any]:
         return getattr(import_module(f"{self.folder}.answers"), self.name)
+
+    @property
+    def starter(self) -> str:
+        return (HOME / self.folder / "starter.py").read_text("utf-8")
 
     @property
     def parameters(self) -> list[str]:

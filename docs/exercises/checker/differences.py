@@ -3,13 +3,14 @@
 import re
 import textwrap
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_transformer import Config
 
-from .probes import ARRAYS, Facts, Words
+from .probes import ARRAYS, Facts, Listing, Words
 
 _NUMBERS = *ARRAYS, int, float
 
@@ -46,7 +47,9 @@ def _kind(value: Any) -> str:
         return f"a {type(value).__name__} of {len(value)}"
     if value is None:
         return "None"
-    return "an array" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    if isinstance(value, Listing):
+        return "a Program"
+    return "an array" if hasattr(value, "dtype") else f"a {type(value).__name__}"
 
 
 def _of_arrays(
@@ -98,7 +101,9 @@ def _parts(name: str, axes: str, yours: Any, right: Any, tolerance: float) -> It
     elif type(right) is tuple and isinstance(yours, tuple | list) and len(yours) == len(right):
         for i, wanted in enumerate(right):
             yield from _parts(f"{name}[{i}]", axes, yours[i], wanted, tolerance)
-    elif isinstance(right, Words):
+    elif isinstance(right, Listing) and isinstance(yours, Listing):
+        yield Part(name, "", yours, right, problem=f"{name} differs." * (yours != right))
+    elif type(right) is Words:
         problem = f"{name} is {yours}, and should be {right}." * (yours != right)
         yield Part(name, "", None, None, problem=problem)
     elif isinstance(right, str | list) and type(yours) is type(right):
@@ -135,6 +140,10 @@ def numbers(part: Part) -> str:
     """The first rows that differ, yours beside the right ones."""
     name, _, yours, right, *_ = part
     name = re.sub("^the ", "The ", name)
+    if isinstance(right, Listing):
+        pairs = list(zip_longest(*(text.split("\n") for text in (yours, right)), fillvalue=""))
+        width = max(len(own) for own, _ in pairs) + 4
+        return "\n".join(f"  {a:{width}}{b}".rstrip() for a, b in [("yours", "right"), *pairs])
     if isinstance(right, str | list):
         first = max(0, _first_difference(yours, right) - 6)
         around = f", from index {first}" * (first > 0 or len(right) > 12)

@@ -13,6 +13,32 @@ from .probes import Mistake
 #     @ the learner's line
 #     the sizes of this case, and the folders that the error came through
 _MEANINGS = {
+    # The tracers of stage 9
+    r"NumPy cannot make an array of it|'Tracer' does not support ufuncs": (
+        "NumPy was given a tracer, which has no numbers. Compute with `apply`, or with the "
+        "tracer's own operators and methods. For zeros or ones in its shape, use np.shape(x). "
+        "`array += tracer` is NumPy's too, so write `a = a + b`."
+    ),
+    r"a tracer has no numbers, so `if`": (
+        "To find out whether a tracer is there, ask `in` or `is None`, and not for its truth."
+    ),
+    r"'Tracer' object (has no attribute|is not (iterable|subscriptable))|type 'Tracer' has no": (
+        "This is one tracer, which is neither a tuple nor an array: it has only what its class "
+        "gives it. For a result that may be one value or a tuple, use `each`."
+    ),
+    r"^KeyError: \(?Tracer": (
+        "A dict is asked for a tracer that it lacks. Not every tracer gets a gradient. And one "
+        "from a trace further out has no value here, but stands for itself."
+    ),
+    r"unhashable type: 'numpy.ndarray'": (
+        "An array cannot be the key of a dict, or be in a set. Ask first what kind of thing it is."
+    ),
+    r"'(float|int)' object has no attribute '(shape|ndim|sum|reshape)'": (
+        "A plain number is no array. `np.shape(x)` works on both, and `np.ones(())` is a 1 that is "
+        "an array."
+    ),
+    r"^RecursionError": "It calls itself too deeply. Use a loop.",
+    # JAX
     r"pallas[./]ops": (
         "This is one of JAX's ready-made kernels, and those for GPUs do not run on a TPU. Write "
         "your own, with pl.pallas_call."
@@ -165,7 +191,7 @@ _MEANINGS = {
         "Unlike PyTorch's, `transpose` takes the new order of all the axes. To swap two, use "
         "`swapaxes`."
     ),
-    r"(dot_general|matmul|contracting|broadcast).*\n@ .*\w\.T\b": (
+    r"(dot_general|matmul|contracting|\bbroadcast).*\n@ .*\w\.T\b": (
         "The shapes do not fit. `.T` reverses all the axes of an array. To swap only the last "
         "two, write `.swapaxes(-1, -2)`."
     ),
@@ -177,7 +203,7 @@ _MEANINGS = {
         "The letters of an einsum do not fit its arrays: each needs one letter an axis, and a "
         "letter stands for one length."
     ),
-    r"broadcast|[Ii]ncompatible shapes|same number of dimensions": (
+    r"\bbroadcast|[Ii]ncompatible shapes|same number of dimensions": (
         "Two arrays meet whose shapes do not fit. Shapes are lined up from their last axes, so a "
         "sum or a mean may need keepdims=True, or an array a new axis, [..., None]."
     ),
@@ -222,12 +248,15 @@ def _message(error: BaseException) -> str:
     )
 
 
-def explain_error(error: BaseException, path: str, sizes: dict[str, int] | None = None) -> str:
+def explain_error(
+    error: BaseException, path: str, sizes: dict[str, int] | None = None, starter: str = ""
+) -> str:
     if isinstance(error, Mistake):
         return textwrap.fill(str(error), 96)
     if isinstance(error, SyntaxError):
         return "".join(traceback.format_exception_only(error)).rstrip()
-    frames = own_frames(error, path)[-3:]
+    given = {line.strip() for line in starter.splitlines()}  # the learner did not write those
+    frames = [frame for frame in own_frames(error, path) if frame.line not in given][-3:]
     text = " ".join(f"{type(error).__name__}: {error}".split())
     text += f"\n@ {frames[-1].line}" if frames else ""
     everywhere = traceback.extract_tb(error.__traceback__)

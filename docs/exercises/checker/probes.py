@@ -1,7 +1,9 @@
 """Ways to call a function. Each gives its result, or else some Facts about what it did."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import jax
@@ -20,6 +22,10 @@ class Facts(dict[str, Any]):
 
 class Words(str):
     """A fact that is either the same as the right one, or is not."""
+
+
+class Listing(Words):
+    """Words of several lines, which are shown beside the right ones."""
 
 
 class Mistake(Exception):
@@ -73,6 +79,29 @@ def plain(function: Function, *args: Any) -> Any:
         "Work on a new one.",
     )
     return result
+
+
+def in_time(function: Function, *args: Any) -> Any:
+    """A plain call, but one that ends. A breakpoint takes the count away."""
+    lines = 0
+
+    def count(frame: FrameType, *_: Any) -> Any:
+        nonlocal lines
+        lines += 1
+        if lines > 2_000_000:
+            raise Mistake(
+                f"It does not end: it is still in `{frame.f_code.co_name}`, at line "
+                f"{frame.f_lineno}. Look for a loop with a turn in which nothing changes."
+            )
+        return count
+
+    before = sys.gettrace()
+    sys.settrace(count)
+    try:
+        return plain(function, *args)
+    finally:
+        if sys.gettrace() in (count, None):
+            sys.settrace(before)
 
 
 def with_jit_off(function: Function, *args: Any) -> Any:

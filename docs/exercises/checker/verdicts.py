@@ -90,7 +90,7 @@ class Judge:
                 if verdict.word == "wrong":
                     return verdict._replace(cause=verdict.cause or earlier)
         heading = f"{name} is wrong {case.when}".strip()
-        return Verdict("wrong", lambda: f"{heading}.\n{explain()}")
+        return Verdict("wrong", lambda: f"{heading}.\n{explain()}\n\n{case.shown}".rstrip())
 
     def _try(self, name: str, index: int) -> Verdict | None:
         exercise, function = EXERCISES[name], vars(self.mine)[name]
@@ -108,7 +108,8 @@ class Judge:
                 return self._to_do(name, error)
             sizes = sizes_of(exercise, case)
             case = case if index else replace(case, when="")  # it would fail in any other too
-            return self._wrong(name, case, partial(explain_error, error, self.path, sizes))
+            explain = partial(explain_error, error, self.path, sizes, exercise.starter)
+            return self._wrong(name, case, explain)
         return self._wrong(name, case, partial(explanation, failure))
 
     def verdict(self, name: str, is_thorough: bool = True) -> Verdict:

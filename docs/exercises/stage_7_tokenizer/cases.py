@@ -1,10 +1,8 @@
 """The exercises of stage 7, and the inputs on which each is tried."""
 
 import random
-import sys
 from collections.abc import Iterator
 from functools import partial
-from types import FrameType
 from typing import Any
 
 from checker import course, probes
@@ -28,29 +26,6 @@ _AFTER_A_MERGE = (
 )
 
 
-def _in_time(function: probes.Function, *args: Any) -> Any:
-    """A plain call, but one that ends. A breakpoint takes the count away."""
-    lines = 0
-
-    def count(frame: FrameType, *_: Any) -> Any:
-        nonlocal lines
-        lines += 1
-        if lines > 2_000_000:
-            raise probes.Mistake(
-                f"It does not end: it is still in `{frame.f_code.co_name}`, at line "
-                f"{frame.f_lineno}. Look for a loop with a turn in which nothing changes."
-            )
-        return count
-
-    before = sys.gettrace()
-    sys.settrace(count)
-    try:
-        return probes.plain(function, *args)
-    finally:
-        if sys.gettrace() in (count, None):
-            sys.settrace(before)
-
-
 def _new_list(merge: probes.Function, ids: list[int], *more: Any) -> None:
     probes.insist(
         merge(ids, *more) is not ids,
@@ -58,7 +33,7 @@ def _new_list(merge: probes.Function, ids: list[int], *more: Any) -> None:
     )
 
 
-Case = partial(course.Case, probe=_in_time)
+Case = partial(course.Case, probe=probes.in_time)
 
 
 class Cases:

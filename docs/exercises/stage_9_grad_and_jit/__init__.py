@@ -1,0 +1,1 @@
+"""Stage 9: grad and jit."""
