@@ -54,7 +54,7 @@ def _comparable(value: Any, names: dict[str, Any]) -> Any:
     if isinstance(value, tuple | list):
         return tuple(_comparable(part, names) for part in value)
     if isinstance(value, np.ndarray | np.generic | float | int):
-        return np.where(np.abs(value) < 1e-9, 0.0, value)  # what cancels may leave some rounding
+        return np.where(np.isclose(value, 0, atol=1e-9), 0.0, value)  # what cancels leaves rounding
     return value
 
 
