@@ -837,7 +837,7 @@ def test_stage_9_ends_with_jaxs_losses_a_jaxpr_and_one_print_for_each_shape():
     assert re.search(r"d:\[2,4\] = tanh c.*d:f32\[2,4\] = tanh c", output, re.DOTALL)
     assert re.findall(r"is called, with (.*)", output) == ["Tracer((2,))", "Tracer((3,))"]
     assert "fast([3, 4]) is [6 8]" in output and "TypeError: a tracer has no numbers" in output
-    before, after = map(int, re.search(r"weights has (\d+).* leaves (\d+)", output).groups())
+    before, after = map(int, re.search(r"record has (\d+).* leaves (\d+)", output).groups())
     assert before / 2 < after < before
 
 
@@ -852,6 +852,15 @@ def test_the_answer_for_grad_is_jaxs_and_pruning_keeps_its_numbers():
         right = jax.jit(jax.grad(in_jax["f"], (0, 1)))(*args)
         for A, B in zip(found, right, strict=True):
             np.testing.assert_allclose(A, B, rtol=1e-3, atol=1e-4, err_msg=source)
+
+
+@pytest.mark.parametrize(
+    "function",
+    ["1.0 if x == 0 else 2.0", "x * (x != 3)", "x**x", "x @ np.ones(2)", "x.sum(where=x)"],
+)
+def test_what_a_tracer_cannot_do_is_an_error_and_never_a_wrong_number(function):
+    with pytest.raises(TypeError):
+        snippets.answers.jit(eval(f"lambda x: {function}"))(np.ones(2))
 
 
 def test_the_starter_of_stage_9_needs_only_numpy():

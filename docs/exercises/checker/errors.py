@@ -22,13 +22,17 @@ _MEANINGS = {
     r"a tracer has no numbers, so `if`": (
         "To find out whether a tracer is there, ask `in` or `is None`, and not for its truth."
     ),
+    r"a tracer has no numbers, so `==`": (
+        "Looking for a value in a list compares it with each entry. Ask first whether it is a "
+        "tracer, and keep tracers in a dict or a set."
+    ),
     r"'Tracer' object (has no attribute|is not (iterable|subscriptable))|type 'Tracer' has no": (
         "This is one tracer, which is neither a tuple nor an array: it has only what its class "
         "gives it. For a result that may be one value or a tuple, use `each`."
     ),
     r"^KeyError: \(?Tracer": (
-        "A dict is asked for a tracer that it lacks. Not every tracer gets a gradient. And one "
-        "from a trace further out has no value here, but stands for itself."
+        "A dict is asked for a tracer that it lacks. Among values, that may be one from a trace "
+        "further out, which stands for itself. Among gradients, it may be one that got none."
     ),
     r"unhashable type: 'numpy.ndarray'": (
         "An array cannot be the key of a dict, or be in a set. Ask first what kind of thing it is."

@@ -77,6 +77,8 @@ def unbroadcast(G: Value, shape: Shape) -> Value:
 def grad(function: Callable) -> Callable:
     def gradients(*args: Value) -> tuple:
         program = trace(function, args)
+        if isinstance(program.result, tuple) or np.shape(program.result) != ():
+            raise TypeError("a gradient is that of one number")
         values = all_values(program, args)
         grads: dict[Tracer, Value] = {}
 

@@ -120,11 +120,11 @@ class Cases:
             ("for the same shapes", "(x, y) (y, x)", "Only the shapes choose the record."),
             ("for a new shape", "(x, y) (A, y)", "A new shape needs a new record."),
             ("for a new shape", "(x, y) (x, A)", "The shapes of all the arguments count."),
+            ("for plain numbers", "(x, 2.0) (x, 3.0)", "A number is traced like any array."),
             ("for a new shape", "(A, 2.0) (A.T, 2.0)", "The whole shape counts, and not the size."),
             ("for swapped shapes", "(x, A) (A, x)", "Each shape belongs to its argument."),
             ("for other shapes", "(x, 2.0) (2.0, x)", "Keep each argument's shape apart."),
             ("for an old shape", "(x, y) (A, y) (y, x)", "Keep every record, not only the last."),
-            ("for plain numbers", "(x, 2.0) (x, 3.0)", "A number is traced like any array."),
             ("for a number and an array", "(x, 2.0) (x, np.array(3.0))", "Both have the shape ()."),
         ]:
             made = "".join(f"; fast({args})" for args in calls[1:-1].split(") ("))
@@ -194,6 +194,11 @@ class Cases:
         yield case("for a comparison", "x: ((tanh(x) > 0) * x).sum()", "x", look)
         yield case("for no steps", "x: x", "np.array(2.0)", look)
         yield case("for a constant result", "x: 1.5", "x", "Every argument then gets zeros.")
+        look = "Raise a TypeError if the result is a tuple, or has any shape but ()."
+        for result in "x * x", "(x.sum(),)", "x.sum(keepdims=True)":
+            source = f"errors = []; try:\n    grad(lambda x: {result})(x)"
+            source += "; except TypeError as error:\n    errors.append(error); len(errors)"
+            yield _case("grad", "for a result that is not one number", source, look)
         yield case("for a plain number", "x, y: x * y + x", "3.0, 4.0")
         source = "slope = grad(lambda x: (x**3).sum()); slope(x); slope(y); slope(A)"
         yield _case("grad", "the second time", source, "Each call begins with no gradients.")

@@ -39,7 +39,8 @@ def three_surprises(mine: Any) -> None:
         mine.jit(lambda x: x if x > 0 else 0)(1.0)
     except TypeError as error:
         print(f"  TypeError: {error}")
-    print("  Arithmetic does the same: (x > 0) * x is", mine.jit(lambda x: (x > 0) * x)(1.0))
+    found = mine.jit(lambda x: (x > 0) * x)(np.array([2, -3])) + 0
+    print("  Use arithmetic instead. For [2, -3], `(x > 0) * x` gives", found)
 
 
 def losses(variables: jt.Variables, gradient: Callable) -> list[float]:
@@ -79,10 +80,9 @@ def train(mine: Any) -> None:
 
     args = arguments(cx.variables, *batch)
     record = mine.trace(lambda *args: mine.grad(mine.loss)(*args)[2:], args)
-    print(f"\nThe loss has {len(mine.trace(mine.loss, args).steps)} steps.", end=" ")
-    print(f"The gradient by the weights has {len(record.steps)}, and your `prune` leaves", end=" ")
-    print(f"{len(mine.prune(record).steps)}.")
-    print("The others were for the loss itself, and for gradients by the tokens and by constants.")
+    before, after = len(record.steps), len(mine.prune(record).steps)
+    print(f"\nThe gradient's record has {before} operations, and your `prune` leaves {after}.")
+    print("The others were for the loss itself, and for the gradients of tokens and constants.")
 
 
 def grad_and_jit(mine: Any) -> None:

@@ -69,8 +69,15 @@ def recording(record: Callable) -> Iterator[None]:
 
 def result_shape(op: str, operands: Sequence[Value]) -> Shape:
     """JAX has a rule for each operation. We simply try it, with ones in place of the tracers."""
+    if op in ("power", "reshape", "transpose", "sum", "max") and isinstance(operands[1], Tracer):
+        raise TypeError(f"the second operand of {op} must be a constant")
+    if op == "matmul" and min(np.ndim(x) for x in operands) < 2:
+        raise TypeError("matmul needs two axes in each operand: reshape a vector to (n, 1)")
     stand_ins = [np.ones(x.shape) if isinstance(x, Tracer) else x for x in operands]
     return np.shape(OPERATIONS[op](*stand_ins))
+
+
+# Use these three in place of NumPy's, which cannot take a tracer.
 
 
 def exp(x: Value) -> Value:
@@ -86,8 +93,8 @@ def tanh(x: Value) -> Value:
 
 
 class Tracer:
-    """It stands for an array. Its operators and methods are NumPy's, and all end in `apply`.
-    No two tracers are equal, so one can be the key of a dict, which an array cannot."""
+    """It stands for an array, and has a few of NumPy's operators and methods. All end in `apply`.
+    A tracer equals only itself, so it can be the key of a dict, which an array cannot."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape = tuple(shape)
@@ -102,6 +109,12 @@ class Tracer:
     def __array__(self, *_: Any, **__: Any) -> np.ndarray:
         raise TypeError("a tracer has no numbers, so NumPy cannot make an array of it")
 
+    def __eq__(self, other: object) -> bool:
+        if recorders and not isinstance(other, Tracer):
+            raise TypeError("a tracer has no numbers, so `==` and `in` cannot compare it with one")
+        return self is other
+
+    __hash__ = object.__hash__
     __array_ufunc__ = None  # for `array + tracer`, NumPy then leaves the work to our __radd__
 
     def __add__(self, other: Value) -> Value:
@@ -134,13 +147,17 @@ class Tracer:
     def __gt__(self, other: Value) -> Value:
         return apply("greater", self, other)
 
+    def __lt__(self, other: Value) -> Value:
+        return apply("greater", other, self)
+
     def __matmul__(self, other: Value) -> Value:
         return apply("matmul", self, other)
 
     def __rmatmul__(self, other: Value) -> Value:
         return apply("matmul", other, self)
 
-    def reshape(self, *shape: Any, **_: Any) -> Value:
+    def reshape(self, *shape: Any, order: str = "C") -> Value:
+        assert order == "C"  # np.reshape passes this on, and np.sum passes `out`
         return apply("reshape", self, shape[0] if len(shape) == 1 else shape)
 
     def swapaxes(self, one: int, other: int) -> Value:
@@ -148,10 +165,10 @@ class Tracer:
         order[one], order[other] = order[other], order[one]
         return apply("transpose", self, tuple(order))
 
-    def sum(self, axis: Any = None, keepdims: bool = False, **_: Any) -> Value:
+    def sum(self, axis: Any = None, keepdims: bool = False, out: None = None) -> Value:
         return self._reduce("sum", axis, keepdims)
 
-    def max(self, axis: Any = None, keepdims: bool = False, **_: Any) -> Value:
+    def max(self, axis: Any = None, keepdims: bool = False, out: None = None) -> Value:
         return self._reduce("max", axis, keepdims)
 
     def _reduce(self, op: str, axis: Any, keepdims: bool) -> Value:
@@ -172,7 +189,8 @@ class Step(NamedTuple):
 
 class Program(NamedTuple):
     """A record. Its own tracers are its inputs and the results of its steps. They are like the
-    names of variables. Any other operand is a constant, and stands for itself."""
+    names of variables. Any other operand or result is a constant, and stands for itself. An array
+    among those is not copied, so do not change it afterwards."""
 
     inputs: list[Tracer]
     steps: list[Step]
@@ -197,10 +215,17 @@ class Program(NamedTuple):
 
 
 def each(function: Callable, result: Any) -> Any:
-    """`function(result)`, or for a tuple, the tuple of what it gives for each value in it."""
-    if isinstance(result, tuple):
-        return tuple(each(function, value) for value in result)
+    """Apply `function` to one value, or to each in a tuple, list or dict, as jax.tree.map does."""
+    if isinstance(result, tuple | list):
+        return type(result)(each(function, value) for value in result)
+    if isinstance(result, dict):
+        return {key: each(function, value) for key, value in result.items()}
     return function(result)
+
+
+def _transpose_rule(G: Value, result: Value, x: Value, order: Any) -> tuple:
+    undone = np.argsort(np.mod(order, len(order)))
+    return (apply("transpose", G, tuple(undone.tolist())),)
 
 
 def _max_rule(G: Value, top: Value, x: Value, axes: Any) -> tuple:
@@ -208,8 +233,9 @@ def _max_rule(G: Value, top: Value, x: Value, axes: Any) -> tuple:
     return (G * is_top / apply("sum", is_top, axes),)  # in a tie, the largest entries share it
 
 
-# G is the gradient of the loss by a step's result. RULES[op](G, result, *operands) gives those by
-# its operands, as a tuple in their order. It is shorter where the last operands have no gradient.
+# A value's gradient says how the loss changes with that value. If G is the gradient of a step's
+# result, RULES[op](G, result, *operands) gives the gradients of its operands, as a tuple in their
+# order. The tuple is shorter where the last operands have no gradient.
 # If NumPy has broadcast an operand, its gradient still has the larger shape.
 RULES: dict[str, Callable] = {
     "add": lambda G, result, x, y: (G, G),
@@ -221,7 +247,7 @@ RULES: dict[str, Callable] = {
     "tanh": lambda G, result, x: (G * (1 - result * result),),
     "power": lambda G, result, x, n: (G * n * x ** (n - 1),),
     "reshape": lambda G, result, x, shape: (apply("reshape", G, np.shape(x)),),
-    "transpose": lambda G, result, x, order: (apply("transpose", G, tuple(np.argsort(order))),),
+    "transpose": _transpose_rule,
     "sum": lambda G, result, x, axes: (G * np.ones(np.shape(x)),),
     "max": _max_rule,
 }
@@ -255,9 +281,9 @@ def run(program: Program, args: Sequence[Value]) -> Any:
 def jit(function: Callable) -> Callable:
     """A function that gives what `function` gives, and takes the same arguments, by position.
 
-    The first time that its arguments have certain shapes, it traces `function`, and keeps the
-    record. Every call runs the record for its shapes, so `function` itself is called just once for
-    each. JAX also compiles the record, which is where its speed comes from.
+    Those may be arrays, numbers or tracers. The first time that they have certain shapes, it traces
+    `function`, and keeps the record. Every call runs the record for its shapes, so `function` is
+    called just once for each. JAX also compiles the record, which is where its speed comes from.
 
     Then try it on a function that prints, and on one that has `if x > 0`.
     """
@@ -265,7 +291,7 @@ def jit(function: Callable) -> Callable:
 
 
 def unbroadcast(G: Value, shape: Shape) -> Value:
-    """The gradient by an array of this `shape`, where G is that by its broadcast copy.
+    """An array of this `shape` was broadcast, and G is the copy's gradient. Return the original's.
 
     NumPy lines shapes up from their last axes. It adds any axes that are missing in front, and
     repeats an axis of length 1. An entry that was used in many places gets the sum of their
@@ -278,15 +304,16 @@ def unbroadcast(G: Value, shape: Shape) -> Value:
 
 def grad(function: Callable) -> Callable:
     """`function` returns one number. Return a function of the same arguments, which gives a tuple:
-    the gradient by each argument, in that argument's shape. An unused one gets zeros.
+    the gradient of each argument, in that argument's shape. An unused one gets zeros.
 
-    Trace `function`, and run the record, but keep the value of every step. The gradient by the
+    Trace `function`, and run the record, but keep the value of every step. The gradient of the
     result is `np.ones(())`. Then walk the steps from the last to the first. RULES, given the values
     of a step's result and operands, passes its gradient on to those operands. A value that is used
     twice gets the sum of both. A step that the result does not depend on has no gradient to pass.
 
-    The values may be tracers, as in `jit(grad(f))`, or in the gradient of a gradient. A record can
-    be thousands of steps deep, which is too deep for recursion.
+    Raise a TypeError if the result is a tuple, or has any shape but (). So a second derivative is
+    `grad(lambda x: grad(f)(x)[0])`. There, and in `jit(grad(f))`, the values are tracers. A record
+    can be thousands of steps deep, which is too deep for recursion.
     """
     raise NotImplementedError
 
@@ -294,9 +321,9 @@ def grad(function: Callable) -> Callable:
 def prune(program: Program) -> Program:
     """A new program, with only the steps that the result needs, in their order.
 
-    It keeps all the inputs, so it is called as before. Leave the old program as it is, and again
-    use no recursion. Compilers call this pass dead code elimination. It is why, under jit, a value
-    that you compute and never use costs nothing.
+    It keeps all the inputs, so it is called as before. As in `run`, a constant can be an operand or
+    a result. Leave the old program as it is, and use no recursion. Compilers call this pass dead
+    code elimination. It is why, under jit, a value that you compute and never use costs nothing.
     """
     raise NotImplementedError
 
