@@ -863,6 +863,42 @@ def test_what_a_tracer_cannot_do_is_an_error_and_never_a_wrong_number(function):
         snippets.answers.jit(eval(f"lambda x: {function}"))(np.ones(2))
 
 
+@pytest.mark.parametrize(
+    "name, old, new, when",
+    [
+        (
+            "grad",
+            "if step.result in grads:",
+            "if grads.setdefault(step.result, np.zeros(step.result.shape)) is not None:",
+            "an infinity",
+        ),
+        (
+            "grad",
+            "if step.result in grads:",
+            "if type(G := grads.get(step.result, 0)) is Tracer or np.any(abs(G) > 1e-8):",
+            "extreme",
+        ),
+        (
+            "grad",
+            "= trace(function, args)",
+            "= vars(gradients).setdefault(np.shape(args[0]), trace(function, args))",
+            "a changed global",
+        ),
+        ("grad", "or np.shape(program.result) != ()", "", "a result that is not one number"),
+        ("prune", "step.operands", "step.operands[: 1 + (step.op != 'greater')]", "a comparison"),
+        (
+            "trace",
+            "steps, result)",
+            "steps, result[0] if result in [tuple(inputs)] else result)",
+            "another result",
+        ),
+        ("unbroadcast", "if length == 1", "if length < G.shape[axis]", "an empty axis"),
+    ],
+)
+def test_a_mistake_that_only_rare_inputs_show_is_wrong(name, old, new, when, said):
+    assert f"{name} is wrong for {when}" in said(edited(name, old, new), name)
+
+
 def test_the_starter_of_stage_9_needs_only_numpy():
     source = file_of("trace", "starter") + "import sys; assert 'jax' not in sys.modules"
     Path("mine.py").write_text(source)

@@ -77,9 +77,10 @@ def _of_other_shape(yours: np.ndarray, right: np.ndarray) -> Iterator[Finding]:
             some for n in range(big.ndim) for some in combinations(range(big.ndim), n + 1)
         ):
             listed = f"{'axes' if axes[1:] else 'axis'} {' and '.join(map(str, axes))}"
-            for verb, A in ("sum", big.sum(axes)), ("mean", big.mean(axes)):
-                if close(A.squeeze(), small.squeeze()):
-                    yield Finding(kind, verb=verb, axes=listed)
+            total = big.sum(axes)
+        for verb, A in ("sum", total), ("mean", total * total.size / max(big.size, 1)):
+            if close(A.squeeze(), small.squeeze()):
+                yield Finding(kind, verb=verb, axes=listed)
 
 
 def _rearranged(part: Part, yours: np.ndarray, right: np.ndarray) -> Iterator[Finding]:

@@ -46,7 +46,11 @@ def _loss(variables: Variables, X_bt: Array, Y_bt: Array) -> Array:
     )
     X_btd = jnp.asarray(variables["wte.weight"])[X_bt].cumsum(1)  # each sees those before it
     logits_btv = jnp.tanh(X_btd) @ variables["head.weight"]
-    return cross_entropy(logits_btv, Y_bt).sum() / (Y_bt >= 0).sum() * (1 + variables["gain"].sum())
+    return (
+        cross_entropy(logits_btv, Y_bt).sum()
+        / (Y_bt >= 0).sum()
+        * (1 + variables["last.gain"].sum())
+    )
 
 
 def _row_by_row(loss_fn: Any, variables: Variables, X_bt: Any, Y_bt: Any) -> Variables:
@@ -82,7 +86,7 @@ class Cases:
         self.variables = {
             "wte.weight": self.normal(self.V, self.D),
             "head.weight": self.normal(self.D, self.V),
-            "gain": abs(self.normal(1)),
+            "last.gain": abs(self.normal(1)),
         }
         self.X_nbt, self.Y_nbt = self.rng.integers(
             1, self.V, size=(2, 4, self.B, self.T), dtype="i4"
@@ -107,10 +111,12 @@ class Cases:
         Y_nbt = self.Y_nbt
         look = "Here all parts have as many targets, so look at how their results are added up."
         yield case("", Y_nbt, look, probes.plain)
-        Y_nbt[0, 0], Y_nbt[1, :, 1:], Y_nbt[3, 0, 0] = -1, -1, -1
+        Y_nbt[0, 0, 1:], Y_nbt[1, :, 1:], Y_nbt[3, 0, 0] = -1, -1, -1
         look = "Equal parts are right, so look at the weight of a part: its share of all targets."
         yield case("for unequal counts of targets", Y_nbt, look)
-        Y_nbt[2, 0] = 0
+        Y_nbt[0, 0] = -1
+        yield case("for a row with no target", Y_nbt, "The other rows of its part still count.")
+        Y_nbt[2] = 0
         yield case("for a target of 0", Y_nbt, "Only -1 means no target.")
         Y_nbt[1] = -1
         look = (
@@ -172,6 +178,10 @@ class Cases:
         zero = "Other texts are right. 0 is a token like any other, so count the positions."
         yield Case("for a prompt with the id 0", [_certain, prompt_t, 6, key], look=zero)
         yield Case("for one token after one", [_certain, prompt_t[:1], 1, key], look=look)
-        yield Case("under jit", [_certain, prompt_t, 40, key], probes.jitted, look=look)
+        look = "Small logits are right. Give them to `categorical` as they are, or exp overflows."
+        for shift in 200, -400:
+            far = [lambda ids_s, shift=shift: _certain(ids_s) + shift, prompt_t, 6, key]
+            yield Case("for logits far from 0", far, look=look)
+        yield Case("under jit", [_certain, prompt_t, 40, key], probes.jitted)
         yield Case("in how it works", [_certain, prompt_t, 3, key], workings.in_one_scan)
         yield Case("in its draws", [_always_the_same, prompt_t, 5, key], workings.at_random)

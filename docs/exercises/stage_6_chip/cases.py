@@ -156,7 +156,7 @@ class Cases:
 
     def _attention(self, *more: Any) -> Iterator[Case]:
         B, H, T, K, size = (1, 1, 4, 2, 2) if self.tiny else (2, 3, 24, 5, 8)
-        Q, Ks, V = self.normal(3, B, H, T, K)
+        Q, Ks, V = self.normal(3, B, H, T, K) + np.float32(0.013)  # so that no score is 0
         case = partial(Case, right=_plain_attention, tolerance=1e-4)
         look = (
             "Look at the scale, the mask and the last division, and in a kernel at which axis of "
@@ -175,6 +175,8 @@ class Cases:
             "for -inf."
         )
         yield large("for scores in the hundreds", [Q * 10, Ks * 10, V, size, *more], look=look)
+        look = "Other scores are right. A score of 0 is one like any other, and is not hidden."
+        yield large("for scores of 0", [Q * 0, Ks, V, size, *more], look=look)
         look = "Ordinary scores are right, so look at the first top, and at what stands for -inf."
         low = [abs(Q) + 10, -abs(Ks) - 10, V, size, *more]
         yield large("for scores far below 0", low, look=look)
@@ -203,8 +205,10 @@ class Cases:
         yield Case("", [*arrays, _mesh(model=8)], right=_plain_mlp, look=look)
         yield Case("in how it shares the work", [*arrays, _mesh(model=8)], workings.cut_by_model)
         look = 'It is right on 8 devices in a row, so look at how it counts those along "model".'
+        for mesh in _mesh(data=2, model=4), _mesh(model=4, data=2):
+            when = f"on the mesh {dict(mesh.shape)}"
+            yield Case(when, [*arrays, mesh], probes.jitted, right=_plain_mlp, look=look)
         args = [*arrays, _mesh(data=2, model=4)]
-        yield Case("on a mesh of 2 by 4", args, probes.jitted, right=_plain_mlp, look=look)
         yield Case("in how it shares the work on a mesh of 2 by 4", args, workings.cut_by_model)
 
     def fsdp_gradient(self) -> Iterator[Case]:
@@ -214,5 +218,6 @@ class Cases:
         yield Case("", [*args, _mesh(data=8)], right=_on_one_device, look=look)
         yield Case("in how it shares the work", [*args, _mesh(data=8)], workings.stays_cut)
         look = 'It is right on 8 devices in a row, so look at how it counts those along "data".'
-        args = [*args, _mesh(data=4, model=2)]
-        yield Case("on a mesh of 4 by 2", args, probes.jitted, right=_on_one_device, look=look)
+        for mesh in _mesh(data=4, model=2), _mesh(model=2, data=4):
+            when = f"on the mesh {dict(mesh.shape)}"
+            yield Case(when, [*args, mesh], probes.jitted, right=_on_one_device, look=look)

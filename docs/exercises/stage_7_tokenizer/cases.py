@@ -33,6 +33,13 @@ def _new_list(merge: probes.Function, ids: list[int], *more: Any) -> None:
     )
 
 
+def _after_one_more(encode: probes.Function, text: str, merges: list[answers.Pair]) -> Any:
+    growing = merges[:-1]
+    encode(text, growing)
+    growing.append(merges[-1])
+    return encode(text, growing)
+
+
 Case = partial(course.Case, probe=probes.in_time)
 
 
@@ -221,10 +228,16 @@ class Cases:
             ("beyond ASCII", "é海", [(195, 169)], _BYTES),
         ]:
             yield Case(when, [text, merges], look=look)
+        look = "It should keep nothing from an earlier call with the same list."
+        args = ["abc", [(a, b), (256, c)]]
+        yield course.Case("once the list of merges has grown", args, _after_one_more, look=look)
         for text, merges in self._texts_and_merges():
             yield Case("for another text", [text, merges], look="Work this one by hand.")
         look = "Short texts are right, so look at what one word leaves behind for the next."
         yield Case("for a longer text", [_TEXT[::-1] + _TEXT, self.merges], look=look)
+        many = [divmod(rank, 256) for rank in range(256 * 256)][::-1]
+        look = "Few merges are right, so look for a number that is taken to be above all ranks."
+        yield course.Case("with 65,536 merges", ["\1\2 abc", many], look=look)
 
     def decode(self) -> Iterator[course.Case]:
         a, b, c = b"abc"

@@ -17,6 +17,7 @@ _SHAPES: dict[str, Shape] = {"x": (3,), "y": (3,), "column": (2, 1), "A": (2, 3)
 _BY_HAND = "The simpler cases are right, so work this one by hand."
 _DEEP = "def f(x):\n    for _ in range(1100):\n        x = x * 1.001\n    return x.sum()\n"
 _DOUBLING = "def f(x):\n    for _ in range(40):\n        x = x + x\n    return x.sum()\n"
+_RESULTS = ["{0}", "{1}", "{0}, {1}", "({0},)", "{1}, ({0}, 1.5)"]
 _FOREIGN = "A tracer that is not the program's own is a constant, and stands for itself."
 
 
@@ -62,7 +63,7 @@ class Cases:
         look = "Every operation gets a step."
         yield case("for an operation on constants", "trace(lambda x: x * exp(2.0), [x])", look)
         look = "The result is what the function returns, which need not be the last step's."
-        for result in "(exp(x), tanh(x))[0]", "x", "(exp(x), x, 1.5)", "1.5":
+        for result in "(exp(x), tanh(x))[0]", "x", "(exp(x), x, 1.5)", "(x,)", "1.5":
             yield case("for another result", f"trace(lambda x: {result}, [x])", look)
         yield case("for a plain number", "trace(lambda x: x * x, [3.0])")
         source = "calls = []; program = trace(lambda x: calls.append(x) or x, [x]); len(calls)"
@@ -73,7 +74,9 @@ class Cases:
         source = "def f(x):\n    inner.append(trace(lambda y: y * x, [x]))\n    return x"
         look = "An argument that is already a tracer gets a new one too."
         yield case("inside another", f"inner = []; {source}; trace(f, [x]); inner[0]", look)
-        yield from _random_cases("trace", "trace(f, [x, y])", ["{0}", "{1}", "{0}, {1}"])
+        source = "try:\n    trace(lambda x: 1 if x > 0 else 0, [x]); except TypeError:\n    pass"
+        yield case("for a function that raises an error", source)
+        yield from _random_cases("trace", "trace(f, [x, y])", _RESULTS)
 
     def run(self) -> Iterator[Case]:
         def case(when: str, function: str, args: str, look: str = "") -> Case:
@@ -92,6 +95,7 @@ class Cases:
         look = "A tuple of results gives a tuple of values, and `each` makes that."
         yield case("for a tuple", "x: (exp(x), x)", "x", look)
         yield case("for a tuple of one", "x: (exp(x),)", "x", look)
+        yield case("for a tuple in a tuple", "x: (x, (exp(x), x))", "x", look)
         look = "A result that is no tracer stands for itself."
         yield case("for a constant result", "x: (x, 1.5, np.ones(2))", "x", look)
         program = "program = trace(lambda x: exp(x) * x, [x])"
@@ -100,12 +104,14 @@ class Cases:
         yield _case("run", "the second time", source, look)
         source = f"{program}; outer = trace(lambda y: run(program, [y]), [y]); run(outer, [y])"
         yield _case("run", "on tracers", source, "Do each step with `apply`.")
+        source = "program = trace(lambda: exp(1.0), []); trace(lambda: run(program, []), [])"
+        yield _case("run", "for a step on constants", source, "Do each step with `apply`.")
         source = "def f(x):\n    return run(trace(lambda y: (x * y, x), [x]), [x + 1])"
         source += "; run(trace(f, [x]), [x])"
         yield _case("run", "with a tracer from further out", source, _FOREIGN)
         yield _case("run", "for a long record", _DEEP + "run(trace(f, [x]), [x])")
         ask = "run(trace(f, [x, y]), [x, y])"
-        yield from _random_cases("run", ask, ["{0}", "{1}", "{0}, {1}"])
+        yield from _random_cases("run", ask, _RESULTS)
 
     def jit(self) -> Iterator[Case]:
         case = partial(_case, "jit")
@@ -114,6 +120,8 @@ class Cases:
         yield case("the second time", "fast = jit(tanh); fast(x); fast(y)", look)
         look = "Each function needs records of its own."
         yield case("for two functions", "jit(tanh)(x); jit(exp)(x)", look)
+        source = "times = lambda c: lambda x: c * x; jit(times(2))(x); jit(times(3))(x)"
+        yield case("for two functions of one source", source, look)
         counted = "calls = []\ndef f(x, y):\n    calls.append(1)\n    return x * y * sum(x.shape)"
         for when, calls, look in [
             ("for the same arrays", "(x, y) (x, y)", "A second call should only run the record."),
@@ -135,7 +143,7 @@ class Cases:
         look = "The arguments may be tracers."
         yield case("inside another", "jit(lambda x: jit(tanh)(x) * x)(x)", look)
         ask = "fast = jit(f); fast(x, y); fast(x / 2, y / 2)"
-        yield from _random_cases("jit", ask, ["{0}", "{0}, {1}"])
+        yield from _random_cases("jit", ask, _RESULTS)
 
     def unbroadcast(self) -> Iterator[Case]:
         ones = "An axis of length 1 was repeated, so sum over it, and keep it."
@@ -148,6 +156,7 @@ class Cases:
             ("for both kinds", (2, 3, 4), (3, 1), "Line the shapes up from their last axes."),
             ("for equal lengths", (3, 3), (3,), "It is the first axis that was added."),
             ("for a number", (2, 3), (), "Every axis was added."),
+            ("for an empty axis", (0, 3), (1, 3), "An axis of length 1 can be repeated 0 times."),
         ]:
             yield _case("unbroadcast", when, f"unbroadcast(G, {shape})", look, G=full)
         for ndim in range(4):
@@ -191,6 +200,7 @@ class Cases:
         yield case("for an argument that is not used", "x, A: x.sum()", "x, A", look)
         look = "Begin at `program.result`, and skip the steps that no gradient has reached."
         yield case("for a step that is not used", "x: (x.sum(), exp(x))[0]", "x", look)
+        yield case("for an infinity that is not used", "x: (log(0 * x), x.sum())[1]", "x", look)
         yield case("for a comparison", "x: ((tanh(x) > 0) * x).sum()", "x", look)
         yield case("for no steps", "x: x", "np.array(2.0)", look)
         yield case("for a constant result", "x: 1.5", "x", "Every argument then gets zeros.")
@@ -200,6 +210,11 @@ class Cases:
             source += "; except TypeError as error:\n    errors.append(error); len(errors)"
             yield _case("grad", "for a result that is not one number", source, look)
         yield case("for a plain number", "x, y: x * y + x", "3.0, 4.0")
+        look = "However small or large a gradient is, it is passed on as it is."
+        for factor in "1e20", "1e-20":
+            yield case("for extreme gradients", f"x: (x * {factor}).sum() / {factor}", "x", look)
+        source = "c = 2; slope = grad(lambda x: c * x); slope(1.0); c = 5; slope(3.0)"
+        yield _case("grad", "for a changed global", source, "Unlike jit, it traces each time.")
         source = "slope = grad(lambda x: (x**3).sum()); slope(x); slope(y); slope(A)"
         yield _case("grad", "the second time", source, "Each call begins with no gradients.")
         look = "The values are tracers here, so compute only with their operators and methods."
@@ -222,6 +237,8 @@ class Cases:
             ("for two operands", "exp(x) * tanh(y)", "Every operand of a needed step is needed."),
             ("for constants", "exp(x * np.ones(3)).sum((0,))", "Only a tracer can be needed."),
             ("for a tuple", "(exp(x), tanh(y), log(x))[:2]", "Each of its values is needed."),
+            ("for a tuple in a tuple", "(x, (exp(x), y))", "`each` reaches all of its values."),
+            ("for a comparison", "exp(x) > tanh(y)", "Every operand of a needed step is needed."),
             ("for a constant result", "(exp(x), 1.5, np.ones(2))[1:]", "It needs no step."),
             ("for a result that is an input", "(exp(x), y)[1]", "It needs no step."),
             ("for a step on constants", "x * exp(2.0)", "A step that is needed stays."),
@@ -232,4 +249,4 @@ class Cases:
         yield _case("prune", "", source, "It has changed the program that it was given.")
         yield _case("prune", "for many paths", _DOUBLING + "len(prune(trace(f, [x])).steps)")
         yield _case("prune", "for a long record", _DEEP + "len(prune(trace(f, [x])).steps)")
-        yield from _random_cases("prune", "prune(trace(f, [x, y]))", ["{0}", "{1}", "{0}, {1}"])
+        yield from _random_cases("prune", "prune(trace(f, [x, y]))", _RESULTS)

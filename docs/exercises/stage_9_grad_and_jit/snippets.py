@@ -58,6 +58,7 @@ def _comparable(value: Any, names: dict[str, Any]) -> Any:
     return value
 
 
+@np.errstate(all="ignore")
 def results(function: probes.Function, snippet: Snippet) -> probes.Facts:
     """Run the snippet, with `function` as its exercise."""
     names = _names(function)
@@ -81,6 +82,7 @@ def results(function: probes.Function, snippet: Snippet) -> probes.Facts:
 _FORMS = [
     *["{0} + {1}", "{0} * {1}", "{0} - {1}", "{0} @ {1}"] * 3,
     *["tanh({0})", "exp({0})", "log({0} ** 2 + 1)", "{0} / (2 + tanh({1}))", "({0} > 0) * {1}"],
+    *["({0} > {1}) * {0}", "{0} * exp(0.5)"],
     *["{0}.sum(0)", "{0}.sum(-1, keepdims=True)", "{0}.max(-1)", "{0}.reshape(-1, 1)"],
     *["{0}.swapaxes(0, -1)", "3 * {0}", "{0} * np.arange(3.0)"],
 ]

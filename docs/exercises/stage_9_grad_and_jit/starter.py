@@ -194,7 +194,7 @@ class Program(NamedTuple):
 
     inputs: list[Tracer]
     steps: list[Step]
-    result: Any  # a value, or a tuple of values
+    result: Any  # a value, or a tuple of values and of such tuples: see `each`
 
     def __str__(self) -> str:
         own = [*self.inputs, *(step.result for step in self.steps)]
@@ -306,10 +306,11 @@ def grad(function: Callable) -> Callable:
     """`function` returns one number. Return a function of the same arguments, which gives a tuple:
     the gradient of each argument, in that argument's shape. An unused one gets zeros.
 
-    Trace `function`, and run the record, but keep the value of every step. The gradient of the
-    result is `np.ones(())`. Then walk the steps from the last to the first. RULES, given the values
-    of a step's result and operands, passes its gradient on to those operands. A value that is used
-    twice gets the sum of both. A step that the result does not depend on has no gradient to pass.
+    At each call, trace `function`, and run the record, but keep the value of every step. The
+    gradient of the result is `np.ones(())`. Then walk the steps from the last to the first. RULES,
+    given the values of a step's result and operands, passes its gradient on to those operands. A
+    value that is used twice gets the sum of both. A step that the result does not depend on has no
+    gradient to pass.
 
     Raise a TypeError if the result is a tuple, or has any shape but (). So a second derivative is
     `grad(lambda x: grad(f)(x)[0])`. There, and in `jit(grad(f))`, the values are tracers. A record
