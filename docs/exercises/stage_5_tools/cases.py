@@ -121,7 +121,7 @@ class Cases:
         Y_nbt[1] = -1
         look = (
             "Such a part gives NaN, and 0 * NaN is NaN. Put jnp.where on its gradient too, "
-            "outside jax.grad."
+            "outside jax.grad. It must add nothing to the count either."
         )
         yield case("for a part with no target", Y_nbt, look)
         Y_nbt[0] = -1

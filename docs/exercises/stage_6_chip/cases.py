@@ -111,7 +111,7 @@ class Cases:
         known |= {"n_layer": 5, "n_head": 7, "n_ctx": 19}
         look = (
             "Here nearly all the work is in the layers' four matrices, so look at their count, "
-            "and at any other term in which d is squared."
+            "and for any other term that is far too large, as with d or the rows squared."
         )
         yield case("for a wide model", [wide, 500], look=look, known=known)
         words = Config(n_layer=7, n_embd=1280, n_head=5, n_ctx=17, n_vocab=500_000)
@@ -171,8 +171,8 @@ class Cases:
         large = partial(case, probe=probes.jitted, tolerance=1e-3)
         yield large("under jit", [Q, Ks, V, size // 2, *more], look="Look at how it uses `size`.")
         look = (
-            "Ordinary scores are right, so look at the top that is subtracted, and at what stands "
-            "for -inf."
+            "Ordinary scores are right, so look at the top that is subtracted, at what stands for "
+            "-inf, and for any clip."
         )
         yield large("for scores in the hundreds", [Q * 10, Ks * 10, V, size, *more], look=look)
         look = "Other scores are right. A score of 0 is one like any other, and is not hidden."
@@ -180,10 +180,14 @@ class Cases:
         look = "Ordinary scores are right, so look at the first top, and at what stands for -inf."
         low = [abs(Q) + 10, -abs(Ks) - 10, V, size, *more]
         yield large("for scores far below 0", low, look=look)
+        look = "A hidden score must count for nothing, however large. Look at what stands for -inf."
+        signs_s1 = np.where(np.arange(T) % 4 == 3, 1, -1)[:, None]
+        apart = [Q * 0 + 30, np.float32(Ks / 100 + 30 / K**0.5 * signs_s1), V, size, *more]
+        yield large("for scores of -900 and 900", apart, look=look)
 
     def flash_attention(self) -> Iterator[Case]:
         yield from self._attention()
-        yield Case("in how it works", [*self.normal(3, 1, 2, 256, 5), 16], workings.in_blocks)
+        yield Case("in how it works", [*self.normal(3, 1, 2, 512, 5), 16], workings.in_blocks)
 
     def flash_kernel(self) -> Iterator[Case]:
         yield from self._attention(True)

@@ -104,6 +104,8 @@ class Cases:
         yield Case("for another new id", [[256, 1, 256], (256, 1), 300], look=look)
         look = "Small ids are right. Compare ids with ==, and do not treat them as bytes."
         yield Case("for large ids", [[1, int("700"), 1], (700, 1), 800], look=look)
+        look = "Use no id twice, not even the new one."
+        yield Case("for a new id that is in the pair", [[1, 2, 2], (1, 2), 1], look=look)
         yield course.Case("", [[5, 6], (1, 2), 256], _new_list)
         for length in _LENGTHS:
             left, right, *ids = self.random.choices([0, 1, 256], k=length)

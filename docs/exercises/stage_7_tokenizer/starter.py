@@ -65,6 +65,7 @@ def encode(text: str, merges: list[Pair]) -> list[int]:
 
     Begin with a word's bytes, and merge as in learning. Of all the pairs in the word that have a
     merge, that with the lowest rank comes first, wherever it stands. Go on until none is left.
+    The merges are such as `learn_merges` gives, for some other text.
     """
     raise NotImplementedError
 

@@ -93,7 +93,9 @@ class Cases:
         yield case("for an earlier result", "x: (exp(x), tanh(x))[0]", "x", look)
         yield case("for no steps", "x: x", "x", look)
         look = "A tuple of results gives a tuple of values, and `each` makes that."
-        yield case("for a tuple", "x: (exp(x), x)", "x", look)
+        yield case("for a tuple", "x: (exp(x), tanh(x))", "x", look)
+        kept = "A value can be both an operand and a result."
+        yield case("for a result that a step has used", "x: (exp(x), x)[1]", "x", kept)
         yield case("for a tuple of one", "x: (exp(x),)", "x", look)
         yield case("for a tuple in a tuple", "x: (x, (exp(x), x))", "x", look)
         look = "A result that is no tracer stands for itself."
@@ -198,6 +200,9 @@ class Cases:
         yield case("for a product", "A, W: tanh(A.reshape(2, 1, 3) @ W).max()", "A, W", look)
         look = "It gets zeros, in its own shape."
         yield case("for an argument that is not used", "x, A: x.sum()", "x, A", look)
+        yield case("for an unused infinity", "x, y: x.sum()", "x, np.array([np.inf])", look)
+        look = "A gradient holds floats, whatever its argument holds."
+        yield case("for integers", "x: (x * 0.5).sum()", "np.arange(3)", look)
         look = "Begin at `program.result`, and skip the steps that no gradient has reached."
         yield case("for a step that is not used", "x: (x.sum(), exp(x))[0]", "x", look)
         yield case("for an infinity that is not used", "x: (log(0 * x), x.sum())[1]", "x", look)
