@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median, stdev
 from string import ascii_letters
+from typing import Any
 
 from tpu_utils import UserError, require
 
@@ -27,6 +28,7 @@ _IF_SCORED_OTHERWISE = (  # for each part of `scored_on`
     "their tokenizers differ; compare the bits per byte that `eval` gives",
     "their validation texts differ; `eval` can score both on one text",
     "--eval-tokens gave them different parts of the validation text",
+    "their functions `surprises` differ, so their losses may be of different tasks",
 )
 
 
@@ -58,7 +60,7 @@ class _Run:
         leak = "has a model that can see its targets" if note.peeks else leak
         self.flaw = leak if is_whole else "is unfinished"  # why its loss says nothing
         tokenizer = checksum(read_tokenizer(folder, folder))
-        self.scored_on = tokenizer, val_text, self.last.get("val_tokens")
+        self.scored_on = tokenizer, val_text, self.last.get("val_tokens"), _measure(self.source)
 
 
 def _runs(words: list[str]) -> list[_Run]:
@@ -104,12 +106,22 @@ def _curve(group: list[_Run]) -> dict[int, float]:
     return {step: fmean(by_step[step]) for step in sorted(by_step)}
 
 
-def _definitions(source: Path) -> dict[str, str]:
-    """A lesson's functions and classes, without their comments. It is parsed, and never run."""
+def _nodes(source: Path) -> dict[str, Any]:
+    """A lesson's functions and classes. It is parsed, and never run."""
     with suppress(OSError, SyntaxError, ValueError, RecursionError):
         body = ast.parse(source.read_bytes()).body
-        return {node.name: ast.dump(node) for node in body if hasattr(node, "name")}
+        return {node.name: node for node in body if hasattr(node, "name")}
     return {}
+
+
+def _definitions(source: Path) -> dict[str, str]:
+    return {name: ast.dump(node) for name, node in _nodes(source).items()}
+
+
+def _measure(source: Path) -> str:
+    """What `surprises` computes. Its docstring and its types differ between releases."""
+    lines = getattr(_nodes(source).get("surprises"), "body", [])
+    return "".join(ast.dump(line) for line in lines if not isinstance(line, ast.Expr))
 
 
 def _some(names: list[str]) -> str:

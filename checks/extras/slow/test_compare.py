@@ -100,6 +100,14 @@ def test_a_resume_with_another_rate_is_a_row_of_its_own():
     assert len(re.findall(r"(?m)^[AB] +1 ", run("compare older run"))) == 2
 
 
+def test_another_measure_gets_no_verdict_and_another_docstring_does(trained):
+    run(f"{TRAIN} --out halved", edited(("return cross_entropy(t", "return 0.5 * cross_entropy(t")))
+    run(f"{TRAIN} --out reworded", edited(("What we judge a model by", "Our measure")))
+    output = run("compare run halved reworded")
+    assert "B cannot be compared with A: their functions `surprises` differ" in output
+    assert "C has the same loss as A" in output
+
+
 def test_an_unfinished_or_leaking_run_gets_no_verdict(trained):
     for seed in range(2):
         variant(f"runs/a{seed}", 2.0 + seed / 100, seed=seed)
