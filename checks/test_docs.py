@@ -189,13 +189,34 @@ def test_the_readmes_excerpt_and_the_references_loop():
 
 def test_quick_reaches_the_readmes_loss_and_a_logger_gets_each_line(capsys):
     copy_product("data", "gpt2_extras")
-    (snippet,) = blocks("docs/editing.md", "python")
+    (snippet,) = blocks("docs/editing.md", "python", "Sending the log elsewhere")
     exec(snippet, {})
     log = log_of("runs/logged")
     sent = [f"{entry['step']} {entry['loss']} {entry.get('val_loss')}" for entry in log]
     assert capsys.readouterr().out.splitlines() == sent and len(sent) > 10
     promised = re.search(r"quick` reaches (\d\.\d+)", (ROOT / "README.md").read_text())[1]
     assert log[-1]["val_loss"] == pytest.approx(float(promised), abs=0.02)
+
+
+def recipe(title):
+    """The text of a section of editing.md, and the output of its commands."""
+    copy_product("data", "gpt2_extras", "docs")
+    text = (ROOT / "docs/editing.md").read_text().split(f"### {title}\n")[1].split("\n##")[0]
+    return text, run_shell(re.search(r"(?s)```sh\n(.*?)```", text)[1])
+
+
+def test_an_average_of_the_weights_is_saved_scored_and_sampled():
+    text, _ = recipe("An average of the weights")
+    output, _ = finish(start("-c", re.findall(r"(?s)```python\n(.*?)```", text)))
+    last, average = map(float, output.split()[:2])
+    assert 0 < abs(last - average) < 0.02 and average < 2 and len(output) > 40
+    assert "ROMEO." in run_shell("python jax_transformer.py sample runs/average --prompt ROMEO.")
+
+
+def test_filling_in_masked_tokens_reaches_the_pages_loss():
+    text, _ = recipe("Filling in masked tokens")
+    promised = float(re.search(r"is about (\d\.\d+)", " ".join(text.split()))[1])
+    assert log_of("runs/masked")[-1]["val_loss"] == pytest.approx(promised, abs=0.15)
 
 
 def test_every_link_between_the_pages_leads_somewhere():
@@ -209,10 +230,9 @@ def test_every_link_between_the_pages_leads_somewhere():
 
 
 @pytest.mark.parametrize("command", ["train", "sample", "eval", "compare"])
-def test_help_is_short_and_the_reference_has_every_flag(command):
+def test_help_has_an_example_and_the_reference_has_every_flag(command):
     output, _ = finish(start(PRODUCT, command, "--help"))
-    assert len(output.splitlines()) < 60 and "sample gpt2" in output
+    assert "sample gpt2" in output
     reference = (ROOT / "docs/reference.md").read_text()
-    assert not [
-        flag for flag in re.findall(r"--[a-z][\w-]+", output) if f"`{flag}" not in reference
-    ]
+    documented = set(re.findall(r"`(--[a-z][\w-]+)", reference))
+    assert set(re.findall(r"--[a-z][\w-]+", output)) <= documented

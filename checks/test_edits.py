@@ -49,7 +49,7 @@ TOGETHER = {  # each edit is in one of these copies, which take the flags beside
     "--dropout 0.1": ["Scanning the blocks", "Logging accuracy", "FSDP", "Another state"],
     "--remat": ["An auxiliary loss", "Optax"],
 }
-TESTED_ALONE = "LoRA", "A fused kernel"
+TESTED_ALONE = "LoRA", "A fused kernel", "An average of the weights", "Filling in masked tokens"
 REFUSED_FOR = {  # what the original file says of the run
     "A sliding window": "window",
     "RMSNorm": "h.0.ln_1.bias",
@@ -118,7 +118,9 @@ def test_an_edited_copy_trains_resumes_samples_and_scores(flags, edits, monkeypa
     assert sample == bytes(text[0].tolist()).decode(errors="replace")
 
     notes = capsys.readouterr().err.splitlines()
-    assert all("An auxiliary loss" in edits and "shard_map is off" in note for note in notes)
+    assert {note.split(",")[0] for note in notes} == (
+        {"note: shard_map is off"} if "An auxiliary loss" in edits else set()
+    )
     if "Another state" in edits:  # the model is still GPT-2
         assert run("eval run held.txt") == score
         assert len(log_of()[-1]["sizes"]) == len(variables)
@@ -235,6 +237,28 @@ def test_the_step_with_the_fused_kernel_lowers_for_eight_chips(dtype, monkeypatc
         traced = step.trace(state, (rows, rows), *how, shortcuts)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
         assert text.count("tpu_custom_call") == 3 and "12x1024x1024" not in text
+
+
+def test_the_average_is_the_mean_of_the_first_weights_and_then_forgets(monkeypatch):
+    mine = import_copy("An average of the weights", monkeypatch)
+    state, seen, recipe = mine.init_state({"W": np.ones(3, "f")}), [], mine.Recipe(lr=0.1, warmup=1)
+    for step in range(1, 22):
+        state, _ = mine.adamw(state, {"W": np.float32([1, -1, step])}, recipe)
+        seen.append(state.variables["W"])
+    test_transformer.close(state.average["W"], 0.95 * np.mean(seen[:20], 0) + 0.05 * seen[20])
+
+
+def test_a_masked_token_is_scored_from_both_sides_and_never_from_itself(monkeypatch, capsys):
+    """Only then do the chances that it gives to all the tokens at one place add up to 1."""
+    mine = import_copy("Filling in masked tokens", monkeypatch)
+    config = mine.Config(n_vocab=5, n_layer=1, n_embd=8, n_ctx=8)
+    cx = mine.Context(config, test_transformer.random_variables(config))
+    Y_bt = np.array([[1, 0, token, 3, 2, 1, 0, -1] for token in range(5)])
+    found_bt = np.asarray(jax.jit(lambda: mine.surprises(cx, 0 * Y_bt, Y_bt))())
+    assert np.exp(-found_bt[:, 2]).sum() == pytest.approx(1, 1e-5)
+    assert (np.ptp(found_bt[:, [1, 3]], axis=0) > 1e-3).all() and not found_bt[:, -1].any()
+    run(f"text.txt {SHAPE} --steps 1 --out run", mine)
+    assert "can see its targets" not in capsys.readouterr().err
 
 
 def test_lora_starts_as_the_model_was_and_leaves_its_weights_alone(monkeypatch):

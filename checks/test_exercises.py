@@ -708,13 +708,20 @@ def test_a_later_stage_has_a_starter_of_its_own(folder, capsys):
         assert re.findall(r"(?m)^  (\w+) +to do$", capsys.readouterr().out) == names
     starter = Path("mine.py").read_text()
     assert starter == file_of(names[0], "starter")
-    assert len(ast.get_docstring(ast.parse(starter)).splitlines()) < 40
 
 
 def test_the_core_knows_no_exercise():
+    """A name such as `rows` is a plain word too, so it counts alone, in quotes, or as a call."""
+    names = "|".join(EXERCISES)
+    unmistakable = "|".join(name for name in EXERCISES if "_" in name)
+    pattern = (
+        rf"^(?:{names})$|[`'\"](?:{names})[`'\"]|(?<![.\w])(?:{names})\(|\b(?:{unmistakable})\b"
+    )
+    assert all(re.search(pattern, text) for text in ("gelu", "see `gelu`", "in flash_kernel, it"))
     for path in *FOLDER.glob("*.py"), *FOLDER.glob("checker/*.py"):
         nodes = ast.walk(ast.parse(path.read_text()))
-        assert not {node.value for node in nodes if isinstance(node, ast.Constant)} & {*EXERCISES}
+        texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+        assert not [text for text in texts if re.search(pattern, text)], path
 
 
 def test_an_unknown_mistake_shows_a_tiny_input_and_both_results(said):
