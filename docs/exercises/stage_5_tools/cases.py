@@ -127,6 +127,9 @@ class Cases:
         Y_nbt[0] = -1
         look = "A later part with none is right, so look for a division by the count so far."
         yield case("where the first part has no target", Y_nbt, look)
+        Y_nbt[1, -1, -1], Y_nbt[2, :, 0] = 1, -1
+        look = "A -1 can stand anywhere in a row, and a single target makes a part count."
+        yield case("for targets that come late", Y_nbt, look)
         yield Case(
             "in how it works", [_loss, self.variables, self.X_nbt, Y_nbt], workings.part_by_part
         )

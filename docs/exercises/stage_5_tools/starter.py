@@ -118,8 +118,8 @@ def scanned_sample(
 
     `logits_fn(ids_s)` takes a text from its start, of any length, and gives logits_sv. Row i is for
     the token after ids_s[i], and depends on no later id. Shapes cannot change within a scan, so
-    carry a text that has its full length from the start, and fill it in. `tokens` is a Python int,
-    and the jaxpr must not grow with it.
+    carry a text that has its full length from the start, and fill it in. `tokens` is a Python int
+    above 0, and the jaxpr must not grow with it.
 
     `jax.random.categorical(key, logits_v)` draws an id from softmax(logits). The same key gives
     the same draw, so each token needs its own: `jax.random.split(key, n)` makes an array of n.

@@ -170,6 +170,10 @@ class Cases:
         yield case("for several blocks", [Q, Ks, V, size, *more], look=look)
         large = partial(case, probe=probes.jitted, tolerance=1e-3)
         yield large("under jit", [Q, Ks, V, size // 2, *more], look="Look at how it uses `size`.")
+        look = "Other shapes are right, so look at how it finds a row, a head and a block."
+        for shape in (2, 4, 8, 8), (1, 1, 3, 1):
+            args = [*self.normal(3, *shape), shape[2] // 2, *more]
+            yield large(f"for the shape {shape}", args, look=look)
         look = (
             "Ordinary scores are right, so look at the top that is subtracted, at what stands for "
             "-inf, and for any clip."

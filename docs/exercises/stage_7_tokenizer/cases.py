@@ -20,6 +20,7 @@ _TEXT = (
 )
 _LENGTHS = sorted([*range(2, 17)] * 20)
 _BYTES = "ASCII is right, so look at how text becomes ids: a token is a byte, and not a character."
+_ALL_MERGES = "Work this one by hand. No pair that has a merge may be left in a word."
 _AFTER_A_MERGE = (
     "Look at the counts after a merge. They must be those of the words as they are now, with the "
     "new id beside itself too. Each count chooses only one merge, and ties go by the ids."
@@ -33,11 +34,11 @@ def _new_list(merge: probes.Function, ids: list[int], *more: Any) -> None:
     )
 
 
-def _after_one_more(encode: probes.Function, text: str, merges: list[answers.Pair]) -> Any:
-    growing = merges[:-1]
-    encode(text, growing)
-    growing.append(merges[-1])
-    return encode(text, growing)
+def _after_others(encode: probes.Function, text: str, merges: list[answers.Pair]) -> Any:
+    changing = [(0, 0)]
+    encode(text, changing)
+    changing[:] = merges
+    return encode(text, changing)
 
 
 Case = partial(course.Case, probe=probes.in_time)
@@ -161,7 +162,7 @@ class Cases:
             ),
             ("for a count of 0", "abc", 0, "Look at when its loop ends."),
             ("for no text", "", 2, "It should stop when no pair is left."),
-            ("for several lines", "a\n\n\n\nbc", 1, "Call `words` once, on the whole text."),
+            ("for several lines", "a\n\n\n\nbc", 1, "Count all of `words(text)`, white space too."),
             ("beyond ASCII", "é海é", 2, _BYTES),
             ("where new ids meet", "abab", 3, _AFTER_A_MERGE),
             ("where a new pair is the commonest", "aaaaaaaa.xy", 2, _AFTER_A_MERGE),
@@ -213,12 +214,6 @@ class Cases:
                 [(32, 32)],
                 "No merge crosses from one of `words` into the next.",
             ),
-            (
-                "for the same word with other merges",
-                "abc",
-                [(a, b)],
-                "It should keep nothing from a call with other merges.",
-            ),
             ("for spaces at the ends", " a\n", [], "Every character counts, spaces too."),
             (
                 "where merges compete",
@@ -230,11 +225,11 @@ class Cases:
             ("beyond ASCII", "é海", [(195, 169)], _BYTES),
         ]:
             yield Case(when, [text, merges], look=look)
-        look = "It should keep nothing from an earlier call with the same list."
-        args = ["abc", [(a, b), (256, c)]]
-        yield course.Case("once the list of merges has grown", args, _after_one_more, look=look)
+            if when == "for one merge":
+                look = "It should keep nothing from an earlier call, even for the same list."
+                yield course.Case("after other merges", [text, [(c, a)]], _after_others, look=look)
         for text, merges in self._texts_and_merges():
-            yield Case("for another text", [text, merges], look="Work this one by hand.")
+            yield Case("for another text", [text, merges], look=_ALL_MERGES)
         look = "Short texts are right, so look at what one word leaves behind for the next."
         yield Case("for a longer text", [_TEXT[::-1] + _TEXT, self.merges], look=look)
         many = [divmod(rank, 256) for rank in range(256 * 256)][::-1]

@@ -17,7 +17,7 @@ _SHAPES: dict[str, Shape] = {"x": (3,), "y": (3,), "column": (2, 1), "A": (2, 3)
 _BY_HAND = "The simpler cases are right, so work this one by hand."
 _DEEP = "def f(x):\n    for _ in range(1100):\n        x = x * 1.001\n    return x.sum()\n"
 _DOUBLING = "def f(x):\n    for _ in range(40):\n        x = x + x\n    return x.sum()\n"
-_RESULTS = ["{0}", "{1}", "{0}, {1}", "({0},)", "{1}, ({0}, 1.5)"]
+_RESULTS = ["{0}", "{1}", "{0}, {1}", "({0},)", "{1}, ({0}, 1.5)", "(({0},), ({1},))", "1.5, {0}"]
 _FOREIGN = "A tracer that is not the program's own is a constant, and stands for itself."
 
 
@@ -111,6 +111,9 @@ class Cases:
         source = "def f(x):\n    return run(trace(lambda y: (x * y, x), [x]), [x + 1])"
         source += "; run(trace(f, [x]), [x])"
         yield _case("run", "with a tracer from further out", source, _FOREIGN)
+        source = "inner = []; f = lambda x: inner.append(trace(lambda: x, [])) or x"
+        source += "; _ = run(trace(f, [x]), [x]); isinstance(run(inner[0], []), Tracer)"
+        yield _case("run", "after another run", source, "Each run begins with no values.")
         yield _case("run", "for a long record", _DEEP + "run(trace(f, [x]), [x])")
         ask = "run(trace(f, [x, y]), [x, y])"
         yield from _random_cases("run", ask, _RESULTS)
@@ -135,10 +138,13 @@ class Cases:
             ("for swapped shapes", "(x, A) (A, x)", "Each shape belongs to its argument."),
             ("for other shapes", "(x, 2.0) (2.0, x)", "Keep each argument's shape apart."),
             ("for an old shape", "(x, y) (A, y) (y, x)", "Keep every record, not only the last."),
+            ("for integers", "(x, y) (np.arange(3), y)", "Here only shapes count, and not dtypes."),
             ("for a number and an array", "(x, 2.0) (x, np.array(3.0))", "Both have the shape ()."),
         ]:
             made = "".join(f"; fast({args})" for args in calls[1:-1].split(") ("))
             yield case(when, f"{counted}; fast = jit(f){made}; len(calls)", look)
+        source = f"{counted}; fast = jit(f); _ = [fast(np.ones(n % 300), 2.0) for n in range(600)]"
+        yield case("for many shapes", f"{source}; len(calls)", "Keep every record.")
         source = "seen = []; _ = jit(lambda x: seen.append(x) or x)(x)"
         source += "; len([x for x in seen if not isinstance(x, Tracer)])"
         yield case("", source, "The function should get tracers, and never the arrays themselves.")
@@ -243,6 +249,7 @@ class Cases:
             ("for constants", "exp(x * np.ones(3)).sum((0,))", "Only a tracer can be needed."),
             ("for a tuple", "(exp(x), tanh(y), log(x))[:2]", "Each of its values is needed."),
             ("for a tuple in a tuple", "(x, (exp(x), y))", "`each` reaches all of its values."),
+            ("in its order", "(exp(x), tanh(y))[::-1]", "The steps keep the order that they had."),
             ("for a comparison", "exp(x) > tanh(y)", "Every operand of a needed step is needed."),
             ("for a constant result", "(exp(x), 1.5, np.ones(2))[1:]", "It needs no step."),
             ("for a result that is an input", "(exp(x), y)[1]", "It needs no step."),

@@ -67,7 +67,7 @@ def results(function: probes.Function, snippet: Snippet) -> probes.Facts:
     try:
         for line in ast.parse(snippet.source).body:
             text = ast.unparse(line)
-            if text.startswith("len("):
+            if text.startswith(("len(", "isinstance(")):
                 found[text] = probes.Words(eval(text, names))
             elif isinstance(line, ast.Expr):
                 found[text] = _comparable(eval(text, names), names)
