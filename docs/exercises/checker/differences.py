@@ -79,7 +79,7 @@ def _of_sequences(name: str, yours: Any, right: Any) -> Part:
     if at == len(yours):
         problem = f"{name} is right as far as it goes, but its end is missing."
     elif at == len(right):
-        problem = f"{name} is right, but then goes on when it should have ended."
+        problem = f"{name} is too long: it should have ended before index {at}."
     else:
         problem = f"{name} has {yours[at]!r} at index {at}, and should have {right[at]!r}."
     return Part(name, "", yours, right, problem=problem)

@@ -87,6 +87,8 @@ def in_time(function: Function, *args: Any) -> Any:
 
     def count(frame: FrameType, *_: Any) -> Any:
         nonlocal lines
+        if frame.f_globals.get("__name__", "").startswith("numpy"):
+            return None
         lines += 1
         if lines > 2_000_000:
             raise Mistake(

@@ -164,6 +164,7 @@ class Cases:
             ("for no text", "", 2, "It should stop when no pair is left."),
             ("for several lines", "a\n\n\n\nbc", 1, "Count all of `words(text)`, white space too."),
             ("beyond ASCII", "é海é", 2, _BYTES),
+            ("for a tie with a new id", "abzzab", 2, "Ties go by the ids, and not by their bytes."),
             ("where new ids meet", "abab", 3, _AFTER_A_MERGE),
             ("where a new pair is the commonest", "aaaaaaaa.xy", 2, _AFTER_A_MERGE),
         ]:

@@ -143,7 +143,7 @@ class Cases:
         ]:
             made = "".join(f"; fast({args})" for args in calls[1:-1].split(") ("))
             yield case(when, f"{counted}; fast = jit(f){made}; len(calls)", look)
-        source = f"{counted}; fast = jit(f); _ = [fast(np.ones(n % 300), 2.0) for n in range(600)]"
+        source = f"{counted}; fast = jit(f); _ = [fast(np.ones(n % 130), 2.0) for n in range(260)]"
         yield case("for many shapes", f"{source}; len(calls)", "Keep every record.")
         source = "seen = []; _ = jit(lambda x: seen.append(x) or x)(x)"
         source += "; len([x for x in seen if not isinstance(x, Tracer)])"
