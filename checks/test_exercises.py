@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import os
 import re
 import shutil
 import sys
@@ -690,9 +689,11 @@ def test_several_merges_for_one_count_are_wrong(said):
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kB on Linux")
 def test_counting_the_flops_of_a_long_context_takes_less_than_a_gigabyte():
     shutil.copy(FOLDER / "stage_6_chip/answers.py", "mine.py")
-    process = start(FOLDER / "check.py", "mine.py step_flops")
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0 and usage.ru_maxrss < 1e6
+    # A child's peak counts its parent's memory, so a small process starts the checker.
+    parent = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    parent += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    command = [parent, sys.executable, FOLDER / "check.py", "mine.py", "step_flops"]
+    assert 1e5 < int(finish(start("-c", command))[0].split()[-1]) < 1e6
 
 
 def test_a_loop_that_never_ends_is_found(said):
