@@ -3,17 +3,15 @@
 import ast
 import math
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean, median, stdev
 from string import ascii_letters
-from typing import Any
 
 from tpu_utils import UserError, require
 
 from .. import Lesson
 from ..model.hub import WEIGHTS
-from ..model.likeness import read_likeness
+from ..model.likeness import definitions, measure_of, read_likeness, read_source
 from ..model.run_note import read_run_note
 from ..model.safetensors import read_shapes
 from ..model.vocabulary import checksum, read_tokenizer
@@ -54,13 +52,14 @@ class _Run:
         self.traits = {name: str(value) for name, value in traits.items() if value != ""}
         likeness = read_likeness(weights)
         self.source = folder / (Path(likeness.copy).name if likeness else "not kept")
+        self.code = read_source(self.source)
         self.weights = sum(map(math.prod, read_shapes(weights)))
         self.speed = median([e["tokens_per_second"] for e in self.log[1:] or self.log] or [0])
         leak = "may have trained on its validation text" if note.leaks else ""
         leak = "has a model that can see its targets" if note.peeks else leak
         self.flaw = leak if is_whole else "is unfinished"  # why its loss says nothing
         tokenizer = checksum(read_tokenizer(folder, folder))
-        self.scored_on = tokenizer, val_text, self.last.get("val_tokens"), _measure(self.source)
+        self.scored_on = tokenizer, val_text, self.last.get("val_tokens"), measure_of(self.code)
 
 
 def _runs(words: list[str]) -> list[_Run]:
@@ -106,22 +105,8 @@ def _curve(group: list[_Run]) -> dict[int, float]:
     return {step: fmean(by_step[step]) for step in sorted(by_step)}
 
 
-def _nodes(source: Path) -> dict[str, Any]:
-    """A lesson's functions and classes. It is parsed, and never run."""
-    with suppress(OSError, SyntaxError, ValueError, RecursionError):
-        body = ast.parse(source.read_bytes()).body
-        return {node.name: node for node in body if hasattr(node, "name")}
-    return {}
-
-
-def _definitions(source: Path) -> dict[str, str]:
-    return {name: ast.dump(node) for name, node in _nodes(source).items()}
-
-
-def _measure(source: Path) -> str:
-    """What `surprises` computes. Its docstring and its types differ between releases."""
-    lines = getattr(_nodes(source).get("surprises"), "body", [])
-    return "".join(ast.dump(line) for line in lines if not isinstance(line, ast.Expr))
+def _definitions(source: bytes) -> dict[str, str]:
+    return {name: ast.dump(node) for name, node in definitions(source).items()}
 
 
 def _some(names: list[str]) -> str:
@@ -136,7 +121,7 @@ def _differences(run: _Run, firsts: list[_Run]) -> str:
         if any(other.traits.get(name) != value for other in firsts)
     ]
     if any(other.source.name != run.source.name for other in firsts):
-        ours, theirs = _definitions(run.source), _definitions(firsts[0].source)
+        ours, theirs = _definitions(run.code), _definitions(firsts[0].code)
         edited = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         where = f" (differs from A's in {_some(edited)})" if ours and theirs and edited else ""
         parts.append(f"source {run.source.name}{where}")

@@ -4,6 +4,7 @@ The source cannot tell, since a print or an upgrade changes it too. So each less
 weights and tokens, and a save keeps the result. A large model is narrowed for this, to be quick.
 """
 
+import ast
 import json
 import zlib
 from contextlib import suppress
@@ -80,6 +81,25 @@ def read_likeness(weights: Path) -> Likeness | None:
         return Likeness(str(saved["file"]), str(saved["copy"]), surprises, float(saved["loss"]))
 
 
+def read_source(copy: Path) -> bytes:
+    with suppress(OSError):
+        return copy.read_bytes()
+    return b""
+
+
+def definitions(source: bytes) -> dict[str, Any]:
+    """A lesson's functions and classes. It is parsed, and never run."""
+    with suppress(SyntaxError, ValueError, RecursionError):
+        return {node.name: node for node in ast.parse(source).body if hasattr(node, "name")}
+    return {}
+
+
+def measure_of(source: bytes) -> str:
+    """What its `surprises` computes, without the docstring, the types or any print."""
+    lines = getattr(definitions(source).get("surprises"), "body", [])
+    return "".join(ast.dump(line) for line in lines if not isinstance(line, ast.Expr))
+
+
 def _differ(ours: list[float], theirs: list[float]) -> bool:
     return len(ours) != len(theirs) or not np.allclose(ours, theirs, 0, ROUNDING, equal_nan=True)
 
@@ -91,11 +111,15 @@ def difference(lesson: Lesson, config: Config, weights: Path, training: bool = F
         return ""
     ours = likeness_of(lesson, config)
     trainer = f"the {saved.file} that trained {weights.parent}"
-    copy = f"a copy of that file is {weights.parent / saved.copy}"
+    kept = weights.parent / Path(saved.copy).name
+    copy = f"; a copy of that file is {kept}" if kept.is_file() else ""
     if _differ(ours.surprises, saved.surprises):
-        return f"{ours.file} computes another model than {trainer}, so results will differ; {copy}"
+        return f"{ours.file} computes another model than {trainer}, so results will differ{copy}"
+    measures = measure_of(lesson.source), measure_of(read_source(kept))
+    if all(measures) and measures[0] != measures[1]:
+        return f"{ours.file} has another `surprises` than {trainer}, so scores may differ{copy}"
     if training and _differ([ours.loss], [saved.loss]):
-        return f"{ours.file} trains on another loss than {trainer}; {copy}"
+        return f"{ours.file} trains on another loss than {trainer}{copy}"
     if not ours.surprises and ours.copy != saved.copy:
-        return f"{ours.file} is not {trainer}, and their models could not be compared; {copy}"
+        return f"{ours.file} is not {trainer}, and their models could not be compared{copy}"
     return ""

@@ -159,7 +159,9 @@ def save_model(
     lesson: Lesson, path: str | Path, config: Config, variables: Variables, tokenizer: Tokenizer
 ) -> None:
     """Write a folder that `load_model` and transformers both open."""
-    files = model_files(config, variables, tokenizer)
+    is_own = type(config) is lesson.Config  # only its own lesson knows what it should have
+    notes = {"lesson": likeness.likeness_of(lesson, config)._asdict()} if is_own else {}
+    files = model_files(config, variables, tokenizer, **notes)
     others = {file.name for file in Path(path).glob("[!.]*") if file.suffix != ".tmp"}
     if "crc32" in read_notes(Path(path, WEIGHTS)):  # we saved a model here before
         others -= set(files)
@@ -167,7 +169,7 @@ def save_model(
     write_files(Path(path), files)
     try:
         shapes = {name: np.shape(W) for name, W in variables.items()}
-        if type(config) is lesson.Config:  # only its own lesson knows what it should have
+        if is_own:
             wanted = lesson.variable_shapes(config)
             require_same("the variables do not fit the config", wanted, shapes)
         fit_tokenizer(copy.copy(tokenizer), config, "it")

@@ -106,6 +106,16 @@ def test_another_measure_gets_no_verdict_and_another_docstring_does(trained):
     output = run("compare run halved reworded")
     assert "B cannot be compared with A: their functions `surprises` differ" in output
     assert "C has the same loss as A" in output
+    with pytest.warns(match="has another `surprises`"):
+        jt.load_model("halved")
+
+
+def test_a_model_that_an_edited_file_has_saved_warns_in_another():
+    mine = edited(RELU)
+    config = mine.Config(n_layer=1, n_embd=8)
+    mine.save_model("saved", config, random_variables(config), mine.Tokenizer())
+    with pytest.warns(match="computes another model .* will differ$"):
+        jt.load_model("saved")
 
 
 def test_an_unfinished_or_leaking_run_gets_no_verdict(trained):
