@@ -142,7 +142,9 @@ class Cases:
         return [config, stacked, self.X_btd]
 
     def scanned_blocks(self) -> Iterator[Case]:
-        look = "Look at what each turn of the scan is given, and at what it passes on."
+        look = (
+            "Look at what each turn of the scan is given, at what it passes on, and at the result."
+        )
         yield Case("", self._stack(4), tolerance=1e-4, look=look)
         yield Case("in how it works", self._stack(2), workings.layer_by_layer)
         yield Case("under jit and grad", self._stack(2), probes.differentiated, 1e-4)

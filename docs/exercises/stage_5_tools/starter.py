@@ -72,7 +72,7 @@ def accumulated_gradient(
     That saves memory, if only one part's activations and gradient exist at a time. Every target
     counts alike, and the parts have unequal numbers of them. Some have none: `loss_fn` then
     divides 0 by 0, so its value and its gradient may be NaN. The whole batch has at least one.
-    Use a scan, and make no array of floats that grows with n.
+    Use a scan, and keep no gradient or activation for each part.
 
     `carry, ys = jax.lax.scan(f, carry, xs)` does this, and then stacks the ys:
 

@@ -107,7 +107,8 @@ class Cases:
         yield Case("for large ids", [[1, int("700"), 1], (700, 1), 800], look=look)
         look = "Use no id twice, not even the new one."
         yield Case("for a new id that is in the pair", [[1, 2, 2], (1, 2), 1], look=look)
-        yield course.Case("", [[5, 6], (1, 2), 256], _new_list)
+        for ids in [5, 6], [5], []:
+            yield course.Case("", [ids, (1, 2), 256], _new_list)
         for length in _LENGTHS:
             left, right, *ids = self.random.choices([0, 1, 256], k=length)
             yield Case("for other ids", [ids, (left, right), 257])
@@ -164,6 +165,7 @@ class Cases:
             ("for no text", "", 2, "It should stop when no pair is left."),
             ("for several lines", "a\n\n\n\nbc", 1, "Count all of `words(text)`, white space too."),
             ("beyond ASCII", "é海é", 2, _BYTES),
+            ("for a word of one character", "é", 1, _BYTES),
             ("for a tie with a new id", "abzzab", 2, "Ties go by the ids, and not by their bytes."),
             ("where new ids meet", "abab", 3, _AFTER_A_MERGE),
             ("where a new pair is the commonest", "aaaaaaaa.xy", 2, _AFTER_A_MERGE),

@@ -96,6 +96,8 @@ class Cases:
         yield case("for a tuple", "x: (exp(x), tanh(x))", "x", look)
         kept = "A value can be both an operand and a result."
         yield case("for a result that a step has used", "x: (exp(x), x)[1]", "x", kept)
+        late = "Run every step, wherever the results are made."
+        yield case("for results in another order", "x: (exp(x), tanh(x))[::-1]", "x", late)
         yield case("for a tuple of one", "x: (exp(x),)", "x", look)
         yield case("for a tuple in a tuple", "x: (x, (exp(x), x))", "x", look)
         look = "A result that is no tracer stands for itself."
@@ -150,6 +152,8 @@ class Cases:
         yield case("", source, "The function should get tracers, and never the arrays themselves.")
         look = "The arguments may be tracers."
         yield case("inside another", "jit(lambda x: jit(tanh)(x) * x)(x)", look)
+        source = f"{counted}; fast = jit(f); _ = fast(x, y); _ = trace(fast, [x, y]); len(calls)"
+        yield case("for tracers", source, "They too use the record for their shapes.")
         ask = "fast = jit(f); fast(x, y); fast(x / 2, y / 2)"
         yield from _random_cases("jit", ask, _RESULTS)
 
@@ -203,6 +207,7 @@ class Cases:
         yield case("with broadcasting", "A, x: (A * x).sum()", "A, x", look)
         look = "Each step's gradient must be unbroadcast at once, before it is used or added."
         yield case("with broadcasting", "A, x: (A + exp(x)).sum() + x.sum()", "A, x", look)
+        yield case("with broadcasting", "A, x: (A * x * x).sum()", "A, x", look)
         yield case("for a product", "A, W: tanh(A.reshape(2, 1, 3) @ W).max()", "A, W", look)
         look = "It gets zeros, in its own shape."
         yield case("for an argument that is not used", "x, A: x.sum()", "x, A", look)
@@ -229,7 +234,7 @@ class Cases:
         source = "slope = grad(lambda x: (x**3).sum()); slope(x); slope(y); slope(A)"
         yield _case("grad", "the second time", source, "Each call begins with no gradients.")
         look = "The values are tracers here, so compute only with their operators and methods."
-        source = "jit(grad(lambda A, x, y: (exp(A) * x * x).sum()))(A, x, y)"
+        source = "f = lambda A, x, y: (exp(A) * x * x).sum(); jit(grad(f))(A, x, y)"
         yield _case("grad", "under jit", source, look)
         source = "slope = grad(lambda x: x**3 + x); grad(lambda x: slope(x)[0])(2.0)"
         yield _case("grad", "for a gradient of a gradient", source, look)
