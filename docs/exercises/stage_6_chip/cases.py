@@ -119,8 +119,8 @@ class Cases:
         yield case("for a large vocabulary", [words, 300], look=look)
         long = Config(n_layer=7, n_embd=1280, n_head=5, n_ctx=16_384, n_vocab=11)
         look = (
-            "Short contexts are right, so look at attention's two products, in all heads and "
-            "layers. The table of positions is in no product."
+            "Here attention counts most. Look at its two products, in all heads and layers, "
+            "forward and backward. The table of positions is in no product."
         )
         yield case("for a long context", [long, 13], look=look)
         for args in self._models(unit=256):

@@ -62,7 +62,7 @@ class Cases:
         yield case("for constants", "trace(lambda x: 2 * x + np.ones(3), [x])", look)
         look = "Every operation gets a step."
         yield case("for an operation on constants", "trace(lambda x: x * exp(2.0), [x])", look)
-        look = "The result is what the function returns, which need not be the last step's."
+        look = "The program's result is just what the function returns, whatever that is."
         for result in "(exp(x), tanh(x))[0]", "x", "(exp(x), x, 1.5)", "(x,)", "1.5":
             yield case("for another result", f"trace(lambda x: {result}, [x])", look)
         yield case("for a plain number", "trace(lambda x: x * x, [3.0])")
