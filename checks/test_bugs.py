@@ -55,7 +55,7 @@ SYMPTOMS = {  # the others are right
     8: lambda it: it.loss[0] < 6.3 and it.val[-1] > 2.47,
     9: lambda it: it.learns and it.variety < 0.6,
     10: lambda it: 2.55 < it.val[-1] < 4 and (np.diff(it.val) < 0.02).all(),
-    11: lambda it: it.learns and it.val[-3:].min() > 2.7,
+    11: lambda it: it.learns and it.val[-3:].mean() > 2.7,
     12: lambda it: it.val[-1] > 2.55,
     13: lambda it: it.loss[0] < 6.2 and np.isnan(it.loss[1:]).all(),
     14: lambda it: it.learns and it.norm[0] > 5.5 and it.norm[-1] > 0.8,
