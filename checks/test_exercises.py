@@ -617,12 +617,12 @@ WRONG_MEANS = [  # each gives the right numbers
     (
         answering("flash_attention", PLAIN_ATTENTION),
         "flash_attention",
-        "an array of at least 256 by 256",
+        "an array of at least 512 by 512",
     ),
     (
         edited("flash_attention", "    start =", "    import numpy; mask = numpy.tri(T); start ="),
         "flash_attention",
-        "for 256 positions it makes an array",
+        "for 512 positions it makes an array",
     ),
     (
         edited("flash_attention", "    B, H", "    size = 1; B, H"),

@@ -78,9 +78,9 @@ def _of_other_shape(yours: np.ndarray, right: np.ndarray) -> Iterator[Finding]:
         ):
             listed = f"{'axes' if axes[1:] else 'axis'} {' and '.join(map(str, axes))}"
             total = big.sum(axes)
-        for verb, A in ("sum", total), ("mean", total * total.size / max(big.size, 1)):
-            if close(A.squeeze(), small.squeeze()):
-                yield Finding(kind, verb=verb, axes=listed)
+            for verb, A in ("sum", total), ("mean", total * total.size / max(big.size, 1)):
+                if close(A.squeeze(), small.squeeze()):
+                    yield Finding(kind, verb=verb, axes=listed)
 
 
 def _rearranged(part: Part, yours: np.ndarray, right: np.ndarray) -> Iterator[Finding]:
